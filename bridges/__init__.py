@@ -1,0 +1,95 @@
+"""One stream-safe GPU memory pool for Numba, CuPy, RMM/cuDF and PyTorch.
+
+>>> import bridges
+>>> pool = bridges.install()
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from bridges.errors import BridgesError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from bridges._arrays import device_array, device_array_from_ptr, to_cupy, to_numba
+    from bridges._core.block import Block
+    from bridges._core.pool import Pool
+    from bridges._core.snapshot import Snapshot
+    from bridges._insight.holders import holders
+    from bridges._insight.ipython import load_ipython_extension as load_ipython_extension
+    from bridges._insight.tracking import track
+    from bridges._install import current_pool, install, snapshot, trim, uninstall
+    from bridges.cupy_pool import CupyPool
+    from bridges.direct_pool import DirectPool
+    from bridges.driver_pool import DriverPool
+    from bridges.graphs import capture
+    from bridges.rmm_pool import RmmPool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Block",
+    "BridgesError",
+    "CupyPool",
+    "DirectPool",
+    "DriverPool",
+    "OutOfMemoryError",
+    "Pool",
+    "RmmPool",
+    "Snapshot",
+    "capture",
+    "current_pool",
+    "device_array",
+    "device_array_from_ptr",
+    "holders",
+    "install",
+    "snapshot",
+    "to_cupy",
+    "to_numba",
+    "track",
+    "trim",
+    "uninstall",
+]
+
+# Names load on first use: pytest imports this package in every run, for the plugin.
+_HOMES = {
+    "_arrays": ("device_array", "device_array_from_ptr", "to_cupy", "to_numba"),
+    "_core.block": ("Block",),
+    "_core.pool": ("Pool",),
+    "_core.snapshot": ("Snapshot",),
+    "_insight.holders": ("holders",),
+    "_insight.ipython": ("load_ipython_extension",),
+    "_insight.tracking": ("track",),
+    "_install": ("current_pool", "install", "snapshot", "trim", "uninstall"),
+    "cupy_pool": ("CupyPool",),
+    "direct_pool": ("DirectPool",),
+    "driver_pool": ("DriverPool",),
+    "graphs": ("capture",),
+    "rmm_pool": ("RmmPool",),
+}
+_SUBMODULES = (
+    "cupy_pool",
+    "dask",
+    "direct_pool",
+    "driver_pool",
+    "graphs",
+    "memory",
+    "nrt",
+    "rmm_pool",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

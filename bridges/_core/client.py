@@ -1,0 +1,72 @@
+"""What a pool may ask of a library that draws on it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bridges._core.snapshot import HeapStats, LibraryRecord
+
+if TYPE_CHECKING:
+    from bridges._core.lane import Lane
+    from bridges._core.pool import Pool
+
+
+class Client:
+    """One imported library. `pool` is the one it is attached to, if any."""
+
+    pool: Pool | None = None
+    refusal = ""  # why it is not attached
+    optional = False  # it is normal for it not to join, so that is an error only if it was named
+
+    def attach(self, pool: Pool) -> None:
+        """Point the library at `pool`, or raise StateError with a remedy and change nothing.
+
+        May be called again with the same pool, to take back a setting that was replaced.
+        """
+        raise NotImplementedError
+
+    def detach(self) -> None:
+        """Put back the library's earlier setting, unless the user has made a newer one."""
+
+    def status(self, pool: Pool, device: int) -> LibraryRecord:
+        """How an attached library stands now."""
+        raise NotImplementedError
+
+    def serve(self, lane: Lane) -> None:
+        """The pool has opened a device, or changed what it draws on there."""
+
+    def forget(self, device: int) -> None:
+        """The device is about to be reset."""
+
+    def empty_cache(self) -> None:
+        """Give the current device whatever the library keeps idle outside the pool."""
+
+    def heap_stats(self, device: int) -> HeapStats | None:
+        return None
+
+
+clients: dict[str, Client] = {}
+awaited: set[str] = set()  # installed libraries that will join when they are imported
+
+
+def statuses(pool: Pool, device: int) -> dict[str, LibraryRecord]:
+    records = {name: outside(NOT_IMPORTED) for name in sorted(awaited)}
+    for name, client in tuple(clients.items()):
+        if client.pool is pool:
+            records[name] = client.status(pool, device)
+        elif client.pool is not None:
+            records[name] = outside("it draws on another pool")
+        else:
+            records[name] = outside(client.refusal or "no pool is installed")
+    return records
+
+
+NOT_IMPORTED = "not imported yet"
+
+
+def outside(reason: str) -> LibraryRecord:
+    return LibraryRecord(shared=False, stream_safe=False, recovers=False, reason=reason)
+
+
+def through_us(pool: Pool) -> LibraryRecord:
+    return LibraryRecord(True, pool._options.stream_safe, True, "allocates through bridges")

@@ -1,0 +1,1 @@
+"""The only code that calls the CUDA driver. Importing it loads no GPU library."""

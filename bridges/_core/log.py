@@ -1,0 +1,45 @@
+"""A DEBUG record on the "bridges" logger for each allocation and free."""
+
+from __future__ import annotations
+
+import logging
+
+from bridges._core.block import Block, Chunk, observers
+
+_logger = logging.getLogger("bridges")
+
+
+class _Log:
+    def taken(self, block: Block) -> None:
+        self._write("allocate", block)
+
+    def freed(self, block: Block, chunk: Chunk) -> None:
+        self._write("free", block)
+
+    @staticmethod
+    def _write(verb: str, block: Block) -> None:
+        figures = block.nbytes, block.ptr, block.device, block.library
+        _logger.debug(f"{verb} %d bytes at %#x on GPU %d for %s", *figures)
+
+
+_observer = _Log()
+
+
+class _LevelCache(dict[int, bool]):
+    """Stands in for the logger's own cache, which `logging` clears whenever any level changes.
+
+    That is how we hear of a change without asking at every allocation.
+    """
+
+    def clear(self) -> None:
+        super().clear()
+        wanted = _logger.getEffectiveLevel() <= logging.DEBUG
+        if wanted and _observer not in observers:
+            observers.append(_observer)
+        elif not wanted and _observer in observers:
+            observers.remove(_observer)
+
+
+def follow_level() -> None:
+    vars(_logger)["_cache"] = cache = _LevelCache()
+    cache.clear()

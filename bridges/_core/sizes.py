@@ -1,0 +1,71 @@
+"""Byte counts: as users give them, and as we print them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import bitmath
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+LARGEST = (1 << 63) - 1
+
+
+def whole(value: Any, name: str, largest: int = LARGEST) -> int:
+    """`value` as an int from 0 to `largest`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not 0 <= number <= largest:
+        raise ValueError(f"{name} must be from 0 to {largest:,}, not {number:,}")
+    return number
+
+
+@dataclass(frozen=True)
+class Share:
+    """A part of whichever card it is applied to."""
+
+    fraction: float
+
+
+Size = int | Share
+
+
+def in_bytes(size: Size, card_bytes: int) -> int:
+    return int(size.fraction * card_bytes) if isinstance(size, Share) else size
+
+
+def parse_size(value: Any, name: str) -> Size:
+    """Read bytes, "8GiB", "8 GB" or "80%"."""
+    forms = f'give {name} as an integer of bytes, with a unit ("8GiB", "8 GB"), or as "80%"'
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError(f"{name}={value!r} is not a size: {forms}")
+    if isinstance(value, numbers.Integral):
+        return whole(value, name)
+    text = str(value).strip().replace("IB", "iB")
+    try:
+        if text.endswith("%"):
+            number = float(text[:-1])
+        else:
+            number = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
+    except ValueError:
+        raise ValueError(f"{name}={value!r} is not a size: {forms}") from None
+    if not (math.isfinite(number) and 0 <= number <= (100 if text.endswith("%") else LARGEST)):
+        raise ValueError(f"{name}={value!r} is out of range: {forms}")
+    if text.endswith("%"):
+        return Share(number / 100)
+    # 8e9 can only be bytes; 0.8 and "8" could be a share of the card, or gigabytes.
+    if not text[-1].isalpha() and 0 < number < MIB:
+        raise ValueError(f"{name}={value!r} is ambiguous without a unit: {forms}")
+    return int(number)
+
+
+def pretty(nbytes: int | None) -> str:
+    if nbytes is None:
+        return "unknown"
+    if abs(nbytes) < KIB:
+        return f"{nbytes} B"
+    return str(bitmath.Byte(nbytes).best_prefix().format("{value:.1f} {unit}"))

@@ -1,0 +1,78 @@
+"""The errors that bridges raises. Bad arguments raise plain TypeError or ValueError."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+__all__ = ["BridgesError", "OutOfMemoryError"]
+
+
+class BridgesError(Exception):
+    """Base of every error of ours. Each is also the built-in that callers expect."""
+
+
+class MissingPackageError(BridgesError, ImportError):
+    """A package that the call needs is not installed."""
+
+
+class StateError(BridgesError, RuntimeError):
+    """The call is well formed, but cannot be met as things stand."""
+
+
+class DriverError(StateError):
+    """A CUDA driver call failed with `status`."""
+
+    status: int = 0
+
+
+class OutOfMemoryError(BridgesError, MemoryError):
+    """An allocation failed, and recovery could not make room.
+
+    Raised into CuPy or Numba code, it is also that library's own error. `cause` is "limit",
+    "fragmentation", "paused" or "card". A figure that is not known is None.
+    """
+
+    nbytes: int | None = None
+    live_bytes: int | None = None
+    held_bytes: int | None = None
+    reserved_bytes: int | None = None
+    limit_bytes: int | None = None
+    card_free_bytes: int | None = None
+    cause: str | None = None
+    _library = ""
+
+    # These three come ahead of the other library's, which expect arguments of their own.
+    def __init__(self, *args: object) -> None:
+        self.args = args
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return out_of_memory, (self._library, str(self)), vars(self)
+
+
+_LIBRARY_ERRORS = {
+    "cupy": ("cupy.cuda.memory", "OutOfMemoryError"),
+    "numba": ("numba.cuda.cudadrv.driver", "CudaAPIError"),
+    "numba-cuda-mlir": ("numba_cuda_mlir.numba_cuda.cudadrv.driver", "CudaAPIError"),
+}
+
+
+def out_of_memory(library: str, message: str) -> OutOfMemoryError:
+    """Make the error that `library`'s users already catch, if this process has that library."""
+    module_name, class_name = _LIBRARY_ERRORS.get(library, ("", ""))
+    module = sys.modules.get(module_name)
+    theirs = getattr(module, class_name, None)
+    error = (_also(theirs) if theirs else OutOfMemoryError)(message)
+    error._library = library
+    if module and class_name == "CudaAPIError":
+        vars(error).update(code=module.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY, msg=message)
+    return error
+
+
+@functools.cache
+def _also(theirs: type) -> type[OutOfMemoryError]:
+    return type("OutOfMemoryError", (OutOfMemoryError, theirs), {"__module__": __name__})
