@@ -1,0 +1,78 @@
+"""The libraries that we know, and the names that people give them."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import NamedTuple
+
+from bridges.errors import MissingPackageError
+
+
+class Library(NamedTuple):
+    module: str  # it joins once this is imported
+    package: str  # can be looked for without importing anything
+    client: str  # our module, whose `make_client(name)` speaks for it
+    pip_name: str
+    alias: str = ""
+
+    def installed(self) -> bool:
+        return bool(sys.modules.get(self.package) or importlib.util.find_spec(self.package))
+
+
+LIBRARIES = {
+    "numba": Library("numba.cuda", "numba_cuda", "numba.client", "numba-cuda", "numba-cuda"),
+    "numba-cuda-mlir": Library(
+        "numba_cuda_mlir.cuda", "numba_cuda_mlir", "numba.client", "numba-cuda-mlir", "mlir"
+    ),
+    "cupy": Library("cupy", "cupy", "cupy", "cupy-cuda13x (cupy-cuda12x for CUDA 12)"),
+    "rmm": Library("rmm", "rmm", "rmm", "rmm-cu13 (rmm-cu12 for CUDA 12)", "cudf"),
+    # cuda.core renames itself as it loads, which hides it from hooks. It imports `texture` last.
+    "cuda.core": Library("cuda.core.texture", "cuda.core", "cuda_core", "cuda-core"),
+    "torch": Library("torch", "torch", "torch", "torch", "pytorch"),
+}
+
+
+def plain(name: str) -> str:
+    """ "CuPy" and "cupy", or "cuda-core" and "cuda.core", come out the same."""
+    return re.sub(r"[\s._-]", "", name).lower()
+
+
+def parse_libraries(names: str | Iterable[str]) -> frozenset[str]:
+    known = {plain(a): name for name, lib in LIBRARIES.items() for a in (name, lib.alias) if a}
+    if isinstance(names, str):
+        names = re.findall(r"[^\s,]+", names)
+    if not isinstance(names, Iterable):
+        raise TypeError(f"libraries must be a list of names, not {names!r}")
+    chosen = set()
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"libraries are given by name, not as {name!r}")
+        if plain(name) not in known:
+            raise ValueError(f"unknown library {name!r}: choose from {', '.join(LIBRARIES)}")
+        chosen.add(known[plain(name)])
+    return frozenset(chosen)
+
+
+def require(name: str) -> ModuleType:
+    library = LIBRARIES[name]
+    try:
+        return importlib.import_module(library.module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"this needs {name}, which did not import ({error}). "
+            f"To get it: pip install {library.pip_name}"
+        ) from error
+
+
+def simulated() -> bool:
+    """Whether Numba runs kernels on its simulator, which has no GPU memory."""
+    config = getattr(sys.modules.get("numba.cuda"), "config", None)
+    if config is not None:
+        return bool(config.ENABLE_CUDASIM)
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "").strip() not in ("", "0")

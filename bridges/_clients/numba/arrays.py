@@ -1,0 +1,158 @@
+"""Making DeviceNDArrays without Numba's constructor.
+
+The constructor spends about 10 us on what depends only on the layout, and keeps unbounded caches.
+We work that out once for each layout, in a bounded cache, and copy it into each new array. As this
+leans on private attributes, the result is compared with the constructor's once, at the start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+
+from bridges._clients.numba.flavour import NUMBA, Flavour
+from bridges._core import layout
+
+_MOST_LAYOUTS = 4096
+_LAUNCH_VIEW = "_strided_memory_view_shim"
+_new = object.__new__
+
+
+class Template:
+    """What all arrays of one layout have in common."""
+
+    __slots__ = (
+        "attributes",
+        "dtype",
+        "launch_layout",
+        "nbytes",
+        "shape",
+        "size",
+        "start",
+        "strides",
+    )
+
+    def __init__(self, checked: layout.Layout) -> None:
+        self.shape, self.strides, self.dtype, self.start, self.nbytes = checked
+        self.attributes: dict[str, Any] = {}
+        self.launch_layout: Any = None
+        self.size = 0
+
+
+class Arrays:
+    def __init__(self, numba: Flavour) -> None:
+        self.numba = numba
+        self._devicearray: Any = numba.module("cudadrv.devicearray")
+        self.array_class = self._devicearray.DeviceNDArray
+        self._borrowed_class = numba.BorrowedPointer
+        self._view_class: Any = None
+        # For layouts read from an array, which need none of the care over types that follows.
+        self.seen: dict[tuple[Any, ...], Template] = {}
+        # The lengths are separate arguments so that 2.0 does not find the entry for 2.
+        self.template = functools.lru_cache(_MOST_LAYOUTS, typed=True)(self._template)
+        self.fast = True
+        if not self._matches_constructor():
+            logging.getLogger("bridges").info("this Numba is new to us; arrays take longer to make")
+            self.fast = False
+            self.template.cache_clear()
+
+    def build(
+        self,
+        template: Template,
+        ptr: int,
+        stream: Any,
+        pointer: Any,
+        device: int = 0,
+        keeps: object = None,
+    ) -> Any:
+        """An array over `pointer`; or, given None, over memory on `device` that `keeps` keeps."""
+        if pointer is None:
+            pointer = self._borrowed_class()
+            pointer._ptr = ptr = ptr if template.nbytes else 0
+            pointer._device = device
+            pointer._keeps = keeps
+            pointer.size = template.nbytes
+        if not self.fast:
+            return self._construct(template, pointer, stream)
+        view = self._view_class()
+        view.ptr = ptr
+        view.shape = template.shape
+        view.dtype = template.dtype
+        view.size = template.size
+        view._layout = template.launch_layout
+        attributes = template.attributes.copy()
+        attributes["gpu_data"] = pointer
+        attributes["_strided_memory_view_shim"] = view
+        if stream:
+            attributes["stream"] = stream
+        array = _new(self.array_class)
+        array.__dict__ = attributes
+        return array
+
+    def first_seen(self, array: Any) -> Template:
+        if len(self.seen) >= _MOST_LAYOUTS:
+            self.seen.clear()
+        template = self.template(array.dtype, array.strides, "C", *array.shape)
+        self.seen[array.shape, array.strides, array.dtype] = template
+        return template
+
+    def _construct(self, template: Template, pointer: Any, stream: Any) -> Any:
+        return self.array_class(template.shape, template.strides, template.dtype, stream, pointer)
+
+    def _template(self, dtype: Any, strides: Any, order: Any, *shape: Any) -> Template:
+        template = Template(layout.checked(shape, dtype, strides, order))
+        if not self.fast:
+            return template
+        dummyarray = self.numba.module("cudadrv.dummyarray")
+        axes = zip(template.shape, template.strides, strict=True)
+        dims = [dummyarray.Dim(0, length * step, length, step, False) for length, step in axes]
+        dummy = dummyarray.Array(dims, template.dtype.itemsize)
+        sample = _new(self.array_class)
+        vars(sample).update(
+            ndim=len(dims),
+            _dummy=dummy,
+            shape=template.shape,
+            strides=template.strides,
+            dtype=template.dtype,
+            size=dummy.size,
+            alloc_size=template.nbytes,
+            gpu_data=None,
+            stream=0,
+        )
+        template.size, template.launch_layout = dummy.size, getattr(sample, _LAUNCH_VIEW)._layout
+        if self.numba.name == NUMBA:  # in its successor the type depends on the address too
+            with contextlib.suppress(Exception):  # a dtype that no kernel takes fails at the launch
+                sample._numba_type_  # noqa: B018
+        template.attributes = dict(vars(sample).items())  # not sharing keys, so quick to copy
+        return template
+
+    def _matches_constructor(self) -> bool:
+        try:
+            view_class = self._devicearray._StridedMemoryViewShim
+            namespace = {"__slots__": (), "__init__": object.__init__}
+            self._view_class = type(view_class.__name__, (view_class,), namespace)
+            template = self.template(np.float32, None, "F", 3, 5)
+            ours = self.build(template, 1 << 20, 0, None)
+            theirs = self._construct(template, ours.gpu_data, 0)
+            return _describe(ours) == _describe(theirs)
+        except (AttributeError, TypeError):
+            return False
+
+
+def _describe(array: Any) -> dict[str, Any]:
+    view, numba_type = getattr(array, _LAUNCH_VIEW), array._numba_type_
+    return {
+        **vars(array),
+        "_numba_type_": numba_type,
+        "_dummy": (repr(array._dummy), array._dummy.flags),
+        _LAUNCH_VIEW: [_slots(view), _slots(view._layout)],
+    }
+
+
+def _slots(thing: Any) -> dict[str, Any]:
+    names = (name for base in type(thing).__mro__ for name in vars(base).get("__slots__", ()))
+    return {name: getattr(thing, name) for name in names if name != "_layout"}

@@ -1,0 +1,107 @@
+"""Swapping Numba's memory manager, also in contexts that already exist."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from bridges._clients.numba import flavour, heap
+from bridges._clients.numba.manager import NumbaManager, class_for
+from bridges._core import lifetime
+from bridges._core.client import Client, outside, through_us
+from bridges._core.pool import Pool
+from bridges._core.snapshot import HeapStats, LibraryRecord
+from bridges.errors import StateError
+
+# Managers that stand for memory which we go on supplying.
+_REPLACEABLE = ("default", "rmm.allocators.numba")
+
+
+class NumbaClient(Client):
+    def __init__(self, numba: flavour.Flavour) -> None:
+        self._numba = numba
+        self._driver: Any = numba.driver
+        self._class_before: Any = None
+        self._replaced: dict[Any, Any] = {}  # by our manager; they own the older arrays' memory
+
+    def attach(self, pool: Pool) -> None:
+        driver, contexts = self._driver, self._numba.contexts()
+        chosen = driver._memory_manager or driver.config.CUDA_MEMORY_MANAGER
+        for theirs in (chosen, *(type(context.memory_manager) for context in contexts)):
+            if not self._may_replace(theirs):
+                raise StateError(
+                    f"Numba's memory manager was set to {theirs!r}, which bridges would drop. Stop "
+                    f'setting it, or leave "{self._numba.name}" out of libraries=.'
+                )
+        if not _is_ours(chosen):
+            self._class_before = driver._memory_manager
+        driver._memory_manager = ours = class_for(pool)
+        for context in contexts:
+            old = context.memory_manager
+            if not (isinstance(old, ours) and (old._lane is None or old._lane.pool is pool)):
+                self._replaced[self._swap(context, ours(context=context))] = old
+
+    def detach(self) -> None:
+        driver = self._driver
+        built_in = driver.NumbaCUDAMemoryManager
+        if _is_ours(driver._memory_manager):
+            driver._memory_manager = self._class_before or built_in
+        for context in self._numba.contexts():
+            if isinstance(context.memory_manager, NumbaManager):
+                old = self._replaced.pop(context.memory_manager, None)
+                if old is None or isinstance(old, NumbaManager):
+                    old = (self._class_before or built_in)(context=context)
+                self._swap(context, old).initialize()
+
+    def status(self, pool: Pool, device: int) -> LibraryRecord:
+        contexts = [c for c in self._numba.contexts() if c.device.id == device]
+        manager = type(contexts[0].memory_manager) if contexts else self._driver._memory_manager
+        if _is_ours(manager):
+            return through_us(pool)
+        return outside(f"it has left: its memory manager was set to {manager!r} after install()")
+
+    def empty_cache(self) -> None:
+        for context in self._numba.contexts():
+            if queue := getattr(context.memory_manager, "deallocations", None):
+                queue.clear()
+
+    def heap_stats(self, device: int) -> HeapStats | None:
+        return heap.read(self._numba, device)
+
+    def _may_replace(self, manager: Any) -> bool:
+        if _is_ours(manager) or manager is self._driver.NumbaCUDAMemoryManager:
+            return True
+        return (manager if isinstance(manager, str) else manager.__module__) in _REPLACEABLE
+
+    @staticmethod
+    def _swap(context: Any, new: Any) -> Any:
+        """The two share one queue of frees, so that `defer_cleanup` covers older arrays too."""
+        new.deallocations = queue = context.memory_manager.deallocations
+        queue.memory_capacity = 0  # older arrays are given back as they die, not ten at a time
+        queue.clear()
+        context.memory_manager = new
+        return new
+
+
+def _is_ours(manager: Any) -> bool:
+    if isinstance(manager, str):
+        return manager.startswith("bridges.")
+    return isinstance(manager, type) and issubclass(manager, NumbaManager)
+
+
+def make_client(name: str) -> Client:
+    numba = flavour.named(name)
+    original = numba.driver.Device.reset
+
+    # The plugin's own reset() cannot tell cuda.close() from Context.reset(), and is not called at
+    # all for the devices that only other libraries have used.
+    @functools.wraps(original)
+    def reset(device: Any) -> None:
+        lifetime.before_reset(device.id)
+        try:
+            original(device)
+        finally:
+            numba.earlier_counters.clear()
+
+    numba.driver.Device.reset = reset
+    return NumbaClient(numba)

@@ -1,0 +1,68 @@
+"""The two Numbas are separate copies of the same classes. A flavour is one of them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from bridges._clients import libraries
+from bridges._clients.numba.pointers import pointer_classes
+from bridges._core.streams import handle_of
+
+NUMBA, MLIR = "numba", "numba-cuda-mlir"
+_ROOTS = {NUMBA: "numba.cuda", MLIR: "numba_cuda_mlir.numba_cuda"}
+
+
+class Flavour:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.driver = self.module("cudadrv.driver")
+        self.PooledPointer, self.BorrowedPointer = pointer_classes(
+            self.driver, self.module("cudadrv.devices").gpus
+        )
+        self.earlier_counters: list[Any] = []  # see heap.py
+
+    def module(self, path: str) -> ModuleType:
+        return importlib.import_module(f"{_ROOTS[self.name]}.{path}")
+
+    def contexts(self) -> list[Any]:
+        """Those that exist. Asking creates none."""
+        devices = tuple(self.driver.driver.devices.values())
+        return [device.primary_context for device in devices if device.primary_context is not None]
+
+    def stream(self, stream: Any) -> Any:
+        """Any library's stream, as this Numba's arrays carry it."""
+        if isinstance(stream, self.driver.Stream):
+            return stream
+        handle = handle_of(stream)
+        if not handle:
+            return 0
+        wrapper = self.driver.Stream(self.driver.binding.CUstream(handle), external=True)
+        wrapper._kept_alive = stream
+        return wrapper
+
+
+_flavours: dict[str, Flavour] = {}
+
+
+def named(name: str) -> Flavour:
+    return _flavours.get(name) or _flavours.setdefault(name, Flavour(name))
+
+
+def of(context: Any) -> Flavour:
+    return named(MLIR if context.__class__.__module__.startswith(_ROOTS[MLIR]) else NUMBA)
+
+
+def imported() -> list[Flavour]:
+    return [named(name) for name, root in _ROOTS.items() if root in sys.modules]
+
+
+@functools.cache
+def preferred() -> Flavour:
+    """Whose arrays our helpers make: numba-cuda's, unless only its successor is imported."""
+    if not imported():
+        libraries.require(NUMBA)
+    return imported()[0]

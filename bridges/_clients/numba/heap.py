@@ -1,0 +1,60 @@
+"""Numba's in-kernel runtime (NRT): its switches and its counters."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from bridges._clients.numba.flavour import MLIR, NUMBA, Flavour
+from bridges._core import captures
+from bridges._core.driver import memory
+from bridges._core.driver.context import gpus
+from bridges._core.snapshot import HeapStats
+
+_RUNTIMES = {
+    NUMBA: "numba.cuda.memory_management.nrt",
+    MLIR: "numba_cuda_mlir.memory_management.rtsys",
+}
+_SWITCHES = ("CUDA_ENABLE_NRT", "CUDA_NRT_STATS", "NUMBA_CUDA_ENABLE_NRT", "NUMBA_CUDA_NRT_STATS")
+
+
+def enable(numba: Flavour) -> None:
+    runtime = importlib.import_module(_RUNTIMES[numba.name]).rtsys  # importing resets the switches
+    for name in _SWITCHES:
+        setattr(numba.driver.config, name, True)
+    runtime.memsys_enable_stats()
+
+
+def _present_counters(numba: Flavour) -> Any:
+    return getattr(getattr(sys.modules.get(_RUNTIMES[numba.name]), "rtsys", None), "_memsys", None)
+
+
+def counters(numba: Flavour) -> list[Any]:
+    """The small device arrays in which kernels count their allocations."""
+    present = _present_counters(numba)
+    return numba.earlier_counters + ([] if present is None else [present])
+
+
+def keep_counters(numba: Flavour) -> None:
+    """A context reset drops the array. Kept, it adds to the totals, so no leak is forgotten."""
+    numba.earlier_counters[:] = {id(array): array for array in counters(numba)}.values()
+
+
+def read(numba: Flavour, device: int) -> HeapStats | None:
+    """None unless counting is on. Waits for the device, whose context must be current."""
+    arrays = counters(numba)
+    if not arrays or captures.paused():
+        return None
+    gpu, rows = gpus[device], []
+    gpu.synchronize()
+    for ptr in {array.device_ctypes_pointer.value for array in arrays}:
+        if (where := memory.locate(ptr)) and where.device == device:
+            row = np.zeros(5, np.uint64)  # a flag, padded, and then the four counters
+            memory.copy(row.ctypes.data, ptr, row.nbytes, gpu.stream.handle)
+            gpu.synchronize(gpu.stream.handle)
+            if row[0] & 0xFF:
+                rows.append(HeapStats(*row[1:].tolist()))
+    return HeapStats.total(rows)

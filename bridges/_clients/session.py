@@ -1,0 +1,180 @@
+"""The installed pool, and attaching each library to it whenever that library is imported."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import warnings
+import weakref
+from types import ModuleType
+
+import wrapt
+
+from bridges._clients import libraries
+from bridges._clients.libraries import LIBRARIES
+from bridges._core import loans
+from bridges._core.client import awaited, clients
+from bridges._core.driver import api
+from bridges._core.options import Options
+from bridges._core.pinned import pinned
+from bridges._core.pool import Pool
+from bridges.errors import StateError
+
+lock = threading.RLock()
+pool: Pool | None = None
+options = Options()
+wanted: frozenset[str] | None = None  # None stands for every library
+
+# Pools that still free blocks without being installed. They hold none, as no allocation would come
+# to move held blocks along, and they follow the installed pool's `stream_safe`.
+_bystanders: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+_REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
+
+
+@functools.cache
+def watch() -> None:
+    """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
+    for name, library in LIBRARIES.items():
+        wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
+    for module in _REPLACE_ALLOCATORS_ON_IMPORT:
+        wrapt.register_post_import_hook(_take_back, module)
+
+
+def _client_module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{LIBRARIES[name].client}")
+
+
+def _on_import(name: str, _: ModuleType) -> None:
+    client = _client_module(name).make_client(name)
+    with lock:
+        clients[name] = client
+        awaited.discard(name)
+        if pool is not None:
+            _join(name, pool, strict=False)
+
+
+def _take_back(_: ModuleType) -> None:
+    with lock:
+        for name, client in tuple(clients.items()):
+            if pool is not None and client.pool is pool:
+                _join(name, pool, strict=False)
+
+
+def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, strict: bool) -> None:
+    """Install `new`. If that fails, everything is as it was.
+
+    Unless `strict`, a library that cannot join gives a warning; one in `names` is always an error.
+    """
+    api.start()
+    watch()
+    with lock:
+        old, old_options, old_names, options_before = pool, options, wanted, new._options
+        try:
+            _attach_all(new, new_options, names, strict=strict and new is not old, named=strict)
+        except BaseException:
+            if new is not old:
+                _detach_all()
+                new._configure(options_before)
+            if old is not None:
+                with warnings.catch_warnings(action="ignore"):
+                    _attach_all(old, old_options, old_names, strict=False, named=False)
+            raise
+        if old is not None and old is not new:
+            stand_by(old)
+
+
+def ensure(kind: type[Pool]) -> Pool:
+    """The installed pool if it is a `kind`, else a new one, installed."""
+    with lock:
+        if not isinstance(pool, kind):
+            switch(kind(), options, wanted, strict=False)
+        assert pool is not None
+        return pool
+
+
+def end() -> None:
+    with lock:
+        old = pool
+        if old is not None:
+            _detach_all()
+            stand_by(old)
+
+
+def _attach_all(
+    new: Pool, new_options: Options, names: frozenset[str] | None, *, strict: bool, named: bool
+) -> None:
+    global pool, wanted
+    if new is not pool:
+        _detach_all()
+    _bystanders.discard(new)
+    new._configure(new_options)
+    _follow(new_options)
+    wanted = names
+    _client_module("torch").prepare(new if _is_wanted("torch") else None)
+    for name in sorted(names or ()):
+        libraries.require(name)
+    pool = new
+    awaited.clear()
+    for name, library in LIBRARIES.items():
+        if name in clients:
+            _join(name, new, strict=strict, named=named and names is not None)
+        elif _is_wanted(name) and library.installed():
+            awaited.add(name)
+
+
+def _is_wanted(name: str) -> bool:
+    return wanted is None or name in wanted
+
+
+def _join(name: str, target: Pool, *, strict: bool, named: bool = False) -> None:
+    client = clients[name]
+    if not _is_wanted(name):
+        _detach(name, "left out by libraries=")
+        return
+    try:
+        client.pool = target
+        client.attach(target)
+    except StateError as error:
+        _detach(name, str(error))
+        if named or (strict and not client.optional):
+            raise
+        if not client.optional:
+            warnings.warn(f"{name} is not on the shared pool: {error}", RuntimeWarning, 2)
+        return
+    for lane in tuple(target._lanes.values()):
+        lane.announce()
+
+
+def _detach(name: str, reason: str) -> None:
+    client = clients[name]
+    if client.pool is not None:
+        client.detach()
+    client.pool, client.refusal = None, reason
+
+
+def _detach_all() -> None:
+    global pool, wanted
+    pool = wanted = None
+    awaited.clear()
+    for name in tuple(clients):
+        _detach(name, "")
+    _client_module("torch").prepare(None)
+    _follow(Options())
+
+
+def _follow(new_options: Options) -> None:
+    global options
+    options = new_options
+    loans.configure(new_options)
+    pinned.follow(new_options)
+    for bystander in list(_bystanders):
+        bystander._configure(Options(stream_safe=new_options.stream_safe, hold_limit=0))
+
+
+def stand_by(old: Pool) -> Pool:
+    _bystanders.add(old)
+    _follow(options)
+    old.trim()
+    return old

@@ -1,0 +1,177 @@
+"""Choosing a pool and installing it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from bridges._clients import session
+from bridges._clients.libraries import LIBRARIES, parse_libraries, plain, simulated
+from bridges._core import captures, loans, recovery
+from bridges._core.block import Block
+from bridges._core.client import outside
+from bridges._core.driver import api
+from bridges._core.pool import Pool
+from bridges._core.sizes import Share, parse_size
+from bridges._core.snapshot import Snapshot
+from bridges.cupy_pool import CupyPool
+from bridges.direct_pool import DirectPool
+from bridges.driver_pool import DriverPool
+from bridges.errors import StateError
+from bridges.rmm_pool import RmmPool
+
+POOLS: dict[str, type[Pool]] = {
+    "cupy": CupyPool,
+    "rmm": RmmPool,
+    "driver": DriverPool,
+    "direct": DirectPool,
+}
+_SIMULATOR = "Numba's simulator is on (NUMBA_ENABLE_CUDASIM), so there is no GPU memory to share"
+
+
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "<unchanged>"
+
+
+_UNCHANGED: Any = _Unchanged()
+
+
+class _SimulatorPool(Pool):
+    _name = "simulator"
+
+    def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
+        raise StateError(_SIMULATOR)
+
+    def snapshot(self, device: int | None = None) -> Snapshot:
+        libraries = {name: outside(_SIMULATOR) for name in ("numba", "cupy", "rmm")}
+        return Snapshot(self._name, 0, 0, 0, None, 0, (), libraries)
+
+
+def install(
+    pool: str | Pool = "auto",
+    *,
+    limit: int | float | str | None = _UNCHANGED,
+    libraries: str | Iterable[str] | None = _UNCHANGED,
+    stream_safe: bool = _UNCHANGED,
+    hold_limit: int | float | str | None = _UNCHANGED,
+) -> Pool:
+    """Put Numba, CuPy, RMM and cuda.core on one pool, now or when they are imported.
+
+    It may be called at any time and repeated; options left out keep their values. If it fails,
+    nothing has changed.
+
+    pool: "cupy", "rmm", "driver" (which PyTorch can share), "direct", or a Pool. "auto" keeps the
+        installed pool; else it is "rmm" if RMM is imported, "cupy" if CuPy is there, or "driver".
+    limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
+    libraries: names of the only ones to attach, each of which must join. At first None, for all.
+    stream_safe: whether freed blocks wait for every stream. At first True.
+    hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
+    """
+    changes = checked_options(pool, limit, stream_safe, hold_limit)
+    if libraries is not _UNCHANGED and libraries is not None:
+        libraries = parse_libraries(libraries)
+    if simulated():
+        warnings.warn(f"bridges attached nothing: {_SIMULATOR}", RuntimeWarning, stacklevel=2)
+        return active_pool()
+    api.start()
+    with session.lock:
+        names: Any = session.wanted if libraries is _UNCHANGED else libraries
+        new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
+        session.switch(new, dataclasses.replace(session.options, **changes), names, strict=True)
+    return new
+
+
+def checked_options(
+    pool: object = "auto",
+    limit: object = _UNCHANGED,
+    stream_safe: object = _UNCHANGED,
+    hold_limit: object = _UNCHANGED,
+) -> dict[str, Any]:
+    """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
+    if not isinstance(pool, Pool):
+        _pool_name(pool)
+    changes: dict[str, Any] = {}
+    for name, size in (("limit", limit), ("hold_limit", hold_limit)):
+        if size is not _UNCHANGED:
+            changes[name] = None if size is None else parse_size(size, name)
+    if changes.get("limit") in (0, Share(0)):
+        raise ValueError("a limit of 0 would allow no allocation; use limit=None for no limit")
+    if stream_safe is not _UNCHANGED:
+        if stream_safe not in (True, False):
+            raise TypeError(f"stream_safe must be True or False, not {stream_safe!r}")
+        changes["stream_safe"] = bool(stream_safe)
+    return changes
+
+
+def _pool_name(pool: object) -> str:
+    choices = ", ".join(f'"{name}"' for name in ("auto", *POOLS))
+    if not isinstance(pool, str):
+        raise TypeError(
+            f"pool must be one of {choices}, or a Pool such as CupyPool(memory_pool) or "
+            f"RmmPool(resource), not {pool!r}"
+        )
+    if plain(pool) not in ("auto", *POOLS):
+        raise ValueError(f"unknown pool {pool!r}: choose from {choices}")
+    return plain(pool)
+
+
+def _choose(name: str) -> Pool:
+    if session.pool is not None and isinstance(session.pool, POOLS.get(name, Pool)):
+        return session.pool
+    if name == "auto":
+        fallback = "cupy" if LIBRARIES["cupy"].installed() else "driver"
+        name = "rmm" if sys.modules.get("rmm") else fallback
+    return POOLS[name]()
+
+
+def uninstall() -> None:
+    """Give each library its earlier allocator back. Live arrays stay valid."""
+    session.end()
+
+
+def current_pool() -> Pool | None:
+    """The installed pool, or None."""
+    return session.pool
+
+
+def active_pool() -> Pool:
+    """The installed pool, or else one that goes straight to the driver."""
+    return session.pool or _stand_in()
+
+
+@functools.cache
+def _stand_in() -> Pool:
+    if simulated():
+        return _SimulatorPool()
+    api.start()
+    return session.stand_by(DirectPool())
+
+
+def trim() -> int | None:
+    """Give back all that is held or idle, in earlier pools and the pinned cache too.
+
+    It waits for the GPU. Returns the bytes that the cards got back, or None where the installed
+    pool cannot tell.
+    """
+    loans.drain()
+    installed = session.pool.trim() if session.pool else 0  # first: others may share its source
+    others = [(lane.trim() or 0) * lane.pool._on_card for lane in list(recovery.lanes)]
+    if not captures.paused():
+        others += [trim_graphs() for trim_graphs in tuple(recovery.graph_trimmers.values())]
+    return None if installed is None else installed + sum(others)
+
+
+def snapshot(device: int | None = None) -> Snapshot:
+    """How memory stands on `device`, by default the current one."""
+    now = active_pool().snapshot(device)
+    return now if session.pool or simulated() else dataclasses.replace(now, pool=None)
+
+
+def snapshots() -> list[Snapshot]:
+    """One for each device that the pool has used."""
+    return [snapshot(device) for device in sorted(active_pool()._lanes)]
