@@ -1,0 +1,123 @@
+"""Reading another library's array, and ordering one stream after another."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridges._clients import libraries
+from bridges._core import bounds, captures, layout
+from bridges._core.driver import api, graph, memory
+from bridges._core.driver.context import gpus
+from bridges._core.loans import Loan
+from bridges._core.streams import LEGACY, handle_of
+
+_DLPACK_ON_GPU = (2, 13)  # device and managed memory
+
+
+class Described(NamedTuple):
+    ptr: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: np.dtype[Any]
+    owner: object
+    stream: int | None  # that has work pending on it; None if that is ordered already
+
+
+def describe(array: Any, consumer: int) -> Described:
+    if getattr(array, "__cuda_ndarray__", False):
+        # Not through Numba's own interface, which drops fields and gets broadcast strides wrong.
+        ptr, stream = array.device_ctypes_pointer.value or 0, handle_of(array.stream)
+        return Described(ptr, array.shape, array.strides, array.dtype, array, stream or None)
+    on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_ON_GPU
+    if on_gpu and not type(array).__module__.startswith("cupy"):
+        return _by_dlpack(array, consumer)
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        raise TypeError(
+            f"a {type(array).__name__} is not a GPU array of fixed-width values: it has neither "
+            "__cuda_array_interface__ nor DLPack memory on a GPU. Copy host data over with "
+            "numba.cuda.to_device() or cupy.asarray()."
+        )
+    if interface.get("mask") is not None:
+        raise ValueError(
+            f"this {type(array).__name__} has nulls, which an array cannot show. "
+            "Call fillna() or dropna() first."
+        )
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V":
+        dtype = np.dtype(getattr(array, "dtype", None) or interface.get("descr") or dtype)
+    # cuDF changes a Series in place by giving it other buffers, so its present one is kept too.
+    owner = array, getattr(getattr(array, "_column", None), "data", None)
+    strides = interface.get("strides")
+    return Described(
+        interface["data"][0] or 0,
+        tuple(interface["shape"]),
+        None if strides is None else tuple(strides),
+        dtype,
+        owner,
+        interface.get("stream") or 0,
+    )
+
+
+def _by_dlpack(array: Any, consumer: int) -> Described:
+    libraries.require("cuda.core")
+    from cuda.core.utils import StridedMemoryView
+
+    unordered = captures.active and not consumer and captures.in_progress()
+    view = StridedMemoryView.from_dlpack(array, -1 if unordered else consumer or LEGACY)
+    dtype = np.dtype(view.dtype)
+    strides = view.strides and tuple(step * dtype.itemsize for step in view.strides)
+    # A tensor can be given other storage in place, so its present one is kept too.
+    storage = array.untyped_storage() if hasattr(array, "untyped_storage") else None
+    return Described(view.ptr or 0, tuple(view.shape), strides, dtype, (view, array, storage), None)
+
+
+def lend(owner: object, ptr: int, nbytes: int) -> tuple[object, int]:
+    """What keeps `owner` until a fence after the view's death, and the memory's device."""
+    device = api.current_device()
+    if not nbytes:
+        return owner, device
+    with gpus[device].current():
+        where = memory.locate(ptr)
+    if where is None:  # as in a graph's memory before its first launch
+        return Loan(owner, nbytes, device, True), device
+    return Loan(owner, nbytes, where.device, where.host_visible), where.device
+
+
+def order(first: int, then: int, device: int, *, only_own_work: bool = False) -> None:
+    """Make stream `then` wait for what is on stream `first`, without blocking the host.
+
+    With `only_own_work`, a default `first` does not stand for the blocking streams that it orders.
+    """
+    first, then = first or LEGACY, then or LEGACY
+    if first == then:
+        return
+    gpu = gpus[device]
+    with gpu.current():
+        # An event on the default stream would make every blocking stream wait for every other.
+        if only_own_work and first == LEGACY and gpu.is_blocking(then):
+            return
+        if captures.active and captures.in_progress():
+            # Order cannot cross the edge of a capture, except to fork it.
+            if LEGACY in (first, then) or (
+                graph.is_capturing(then) and not graph.is_capturing(first)
+            ):
+                return
+        gpu.link(first, then)
+
+
+def checked_memory(ptr: int, span: layout.Layout) -> int:
+    """Check that an array at `ptr` lies in one allocation, and return its device."""
+    device = api.current_device()
+    if not span.nbytes:
+        return device
+    if not ptr:
+        raise ValueError(f"a null pointer cannot hold an array of shape {span.shape}")
+    with gpus[device].current():
+        where = memory.locate(ptr + span.start)
+    if where is None:
+        raise ValueError(f"{ptr:#x} is not GPU memory: it is ordinary host memory, or was freed")
+    bounds.check(ptr + span.start, span.nbytes, where, f"an array of shape {span.shape}")
+    return where.device

@@ -1,0 +1,127 @@
+"""CUDA graphs whose memory stays theirs for as long as they can run."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from bridges._clients import session
+from bridges._clients.numba import flavour
+from bridges._core import captures
+from bridges._core.driver import api, graph
+from bridges._core.driver.context import gpus
+from bridges._core.holding import holdings, pause
+from bridges._core.streams import LEGACY, Stream, as_stream, handle_of
+from bridges._graph_pool import GraphPool
+from bridges.errors import DriverError, StateError
+
+__all__ = ["Graph", "GraphPool", "capture"]
+
+
+class Graph:
+    """What `capture()` gives. `stream` is the capturing stream, in a form that Numba takes."""
+
+    _executable: Any = None
+    _capture: Any = None
+
+    def __init__(self, stream: Any, device: int) -> None:
+        self.stream = stream
+        self._gpu = gpus[device]
+        self._state = "it is still being captured"
+
+    def launch(self, stream: Any = None) -> None:
+        """Queue a replay on `stream`, by default the one that it was captured on."""
+        if self._executable is None:
+            raise StateError(f"this graph cannot be launched: {self._state}")
+        if gpus.get(self._gpu.device) is not self._gpu:
+            raise StateError("this graph cannot be launched: cuda.close() has reset its device")
+        with self._gpu.current():
+            graph.launch(self._executable, handle_of(self.stream if stream is None else stream))
+        self._capture.launched = True
+
+    def close(self) -> None:
+        """Let go of the graph. Its memory is free again once its last replay has finished."""
+        executable, self._executable = self._executable, None
+        if executable is not None:
+            self._state, self._capture.life.closed = "it is closed", True
+            if api.device_count and gpus.get(self._gpu.device) is self._gpu:
+                with self._gpu.current():
+                    graph.destroy(executable)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            with contextlib.suppress(DriverError):
+                self.close()
+
+    def _end(self, *, keep: bool) -> None:
+        self._state = "its capture failed"
+        try:
+            with self._gpu.current():
+                self._executable = graph.end_capture(handle_of(self.stream), keep=keep)
+        except DriverError as error:
+            raise StateError(
+                f"the capture failed ({error}). Inside capture(), all work must go to "
+                "graph.stream, and nothing may wait for the GPU or copy to the host."
+            ) from None
+        finally:
+            captures.in_progress()
+            if self._executable is None and self._capture:
+                self._capture.life.closed = True
+
+
+@contextlib.contextmanager
+def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Graph]:
+    """Record the work queued on `stream` (by default a new one), to be replayed as one launch.
+
+    Inside, it is CuPy's current stream; give `graph.stream` to Numba's kernels. Every block that
+    is live at any time during the capture stays out of reuse until the graph is closed or
+    collected, and its last replay has finished. With `pool`, the arrays that this thread makes
+    inside are in the graph's own memory.
+    """
+    if pool is not None and not isinstance(pool, GraphPool):
+        raise TypeError(f"pool must be a bridges.graphs.GraphPool, not {pool!r}")
+    if stream is not None and handle_of(stream) <= LEGACY:
+        raise ValueError("the default stream cannot be captured: pass another stream, or None")
+    device = api.current_device()
+    if session.pool is None:
+        raise StateError(
+            "capture() can only keep the pool's memory safe: call bridges.install() first"
+        )
+    if pool is not None and pool.device != device:
+        raise ValueError(f"the GraphPool is of GPU {pool.device}, but GPU {device} is current")
+    gpu, numba = gpus[device], flavour.preferred()
+    if stream is None:
+        stream = numba.module("api").stream()
+    result, handle = Graph(numba.stream(stream), device), handle_of(stream)
+    with gpu.current():
+        if captures.in_progress() and graph.is_capturing(handle):
+            raise StateError("that stream is already being captured")
+        if pool is not None:  # no idle block may answer a request that is meant for the graph
+            session.pool._lanes[device].holding.drain(wait=False)
+    with pause(), _as_current(as_stream(stream)):
+        with gpu.current():
+            graph.begin_capture(handle)
+        try:
+            result._capture = _record(stream, device, pool)
+            yield result
+        except BaseException:
+            result._end(keep=False)
+            raise
+        result._end(keep=True)
+
+
+def _record(stream: Any, device: int, pool: GraphPool | None) -> captures.Capture:
+    record = captures.Capture(stream, ours=True)
+    record.supplier = pool._take if pool else None
+    for holding in holdings.copy():
+        if holding.device == device:
+            for chunk in holding.live():
+                chunk.pin(record.life)
+    return record
+
+
+def _as_current(stream: Stream) -> contextlib.AbstractContextManager[object]:
+    cupy = sys.modules.get("cupy")
+    return cupy.cuda.Stream.from_external(stream) if cupy else contextlib.nullcontext()

@@ -1,0 +1,196 @@
+"""GPU memory by integer address.
+
+Device memory comes from the installed pool, or from the driver when there is none. A failure
+raises. `stream=None` is CuPy's current stream where CuPy is imported, else the default stream.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from typing import Any
+
+from bridges._core import bounds, captures
+from bridges._core.block import Block
+from bridges._core.driver import api, memory
+from bridges._core.driver.context import gpus
+from bridges._core.pinned import pinned
+from bridges._core.sizes import whole
+from bridges._core.streams import DEFAULT, Stream, as_stream
+from bridges._install import active_pool
+
+__all__ = [
+    "free",
+    "free_async",
+    "free_host",
+    "malloc",
+    "malloc_async",
+    "malloc_host",
+    "memcpy",
+    "memcpy_async",
+    "memcpy_peer",
+    "memcpy_peer_async",
+    "memory_info",
+    "memset",
+    "memset_async",
+]
+
+_LIBRARY = "bridges.memory"
+_on_device: dict[int, tuple[Block, Stream]] = {}
+_on_host: dict[int, tuple[Block, Stream]] = {}
+
+
+def memory_info() -> tuple[int, int]:
+    """`(free, total)` bytes of the current device. What the pool has idle counts as free."""
+    lane = active_pool()._lanes[api.current_device()]
+    return lane.available_bytes(), lane.card_bytes
+
+
+def malloc(nbytes: int) -> int:
+    """Allocate device memory. Even zero bytes get an address of their own."""
+    return malloc_async(nbytes, 0)
+
+
+def malloc_async(nbytes: int, stream: Any = None) -> int:
+    """Allocate device memory for use on `stream`. With stream safety on, any stream will do."""
+    nbytes, stream = whole(nbytes, "nbytes"), _stream(stream)
+    block = active_pool()._lanes[api.current_device()].take(nbytes or 1, _LIBRARY, stream)
+    _on_device[block.ptr] = block, stream
+    return block.ptr
+
+
+def free(ptr: int) -> None:
+    """Free memory from `malloc` or `malloc_async`. It is not reused while the GPU may touch it."""
+    free_async(ptr, 0)
+
+
+def free_async(ptr: int, stream: Any = None) -> None:
+    """Free memory once the work now on `stream` is done; with stream safety on, on every stream."""
+    stream = _stream(stream)
+    block, taken_on = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
+    if not block._lane.holding.safe and stream.handle != taken_on.handle:
+        with gpus[block.device].current():
+            gpus[block.device].link(stream.handle, taken_on.handle)
+    block._drop()
+
+
+def malloc_host(nbytes: int) -> int:
+    """Allocate pinned host memory, from a cache of 256 MiB that `bridges.trim()` empties."""
+    nbytes = whole(nbytes, "nbytes")
+    active_pool()  # starts the watch for graph captures
+    block = pinned._lanes[api.current_device()].take(nbytes or 1, _LIBRARY)
+    _on_host[block.ptr] = block, DEFAULT
+    return block.ptr
+
+
+def free_host(ptr: int) -> None:
+    """Free memory from `malloc_host`. It is reused only after the GPU has finished with it."""
+    _pop(_on_host, ptr, "malloc_host", "free" if ptr in _on_device else None)[0].release()
+
+
+def memset(ptr: int, value: int, nbytes: int) -> None:
+    """Set `nbytes` bytes to `value` (0 to 255), and wait until that is done."""
+    memset_async(ptr, value, nbytes)
+    _wait()
+
+
+def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
+    """Queue `memset` on `stream`."""
+    value, nbytes, handle = (
+        whole(value, "value", 255),
+        whole(nbytes, "nbytes"),
+        _stream(stream).handle,
+    )
+    with gpus[api.current_device()].current():
+        ptr, where = _checked(ptr, nbytes, "the fill")
+        if nbytes and where is None and not captures.active:
+            raise ValueError(f"{ptr:#x} is neither GPU memory nor pinned memory")
+        if nbytes:
+            memory.fill(ptr, value, nbytes, handle)
+
+
+def memcpy(dst: int, src: int, nbytes: int) -> None:
+    """Copy between any two of device, pinned and ordinary memory, and wait until that is done."""
+    memcpy_async(dst, src, nbytes)
+    _wait()
+
+
+def memcpy_async(dst: int, src: int, nbytes: int, stream: Any = None) -> None:
+    """Queue `memcpy` on `stream`. With ordinary host memory, CUDA may wait all the same."""
+    nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
+    with gpus[api.current_device()].current():
+        dst, _ = _checked(dst, nbytes, "the copy's destination")
+        src, _ = _checked(src, nbytes, "the copy's source")
+        if nbytes:
+            memory.copy(dst, src, nbytes, handle)
+
+
+def memcpy_peer(dst: int, dst_device: int, src: int, src_device: int, nbytes: int) -> None:
+    """Copy from one device to another, and wait until that is done."""
+    memcpy_peer_async(dst, dst_device, src, src_device, nbytes)
+    _wait()
+
+
+def memcpy_peer_async(
+    dst: int, dst_device: int, src: int, src_device: int, nbytes: int, stream: Any = None
+) -> None:
+    """Queue `memcpy_peer` on `stream`, which belongs to the current device."""
+    nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
+    dst_device, src_device = api.checked_device(dst_device), api.checked_device(src_device)
+    with gpus[api.current_device()].current():
+        for ptr, device, end in ((dst, dst_device, "destination"), (src, src_device, "source")):
+            _, where = _checked(ptr, nbytes, f"the copy's {end}")
+            if nbytes and (where is None or where.device != device):
+                raise ValueError(f"the copy's {end}, {ptr:#x}, is not memory of GPU {device}")
+        if nbytes:
+            memory.copy_peer(int(dst), dst_device, int(src), src_device, nbytes, handle)
+
+
+def _stream(stream: Any) -> Stream:
+    if stream is None and (cupy := sys.modules.get("cupy")):
+        api.start()
+        stream = cupy.cuda.get_current_stream()
+    return as_stream(stream)
+
+
+def _wait() -> None:
+    gpu = gpus[api.current_device()]
+    with gpu.current():
+        gpu.synchronize(_stream(None).handle)
+
+
+def _pop(
+    table: dict[int, tuple[Block, Stream]], ptr: int, source: str, instead: str | None
+) -> tuple[Block, Stream]:
+    entry = table.pop(whole(ptr, "ptr"), None)
+    if entry is None:
+        cause = f"use {instead}()" if instead else "it was freed already, or came from elsewhere"
+        raise ValueError(f"{ptr:#x} is not a live address from {source}(): {cause}")
+    return entry
+
+
+def _checked(ptr: int, nbytes: int, what: str) -> tuple[int, memory.Location | None]:
+    ptr = whole(ptr, "an address")
+    if not nbytes:
+        return ptr, None
+    if not ptr:
+        raise ValueError(f"{what} is a null pointer")
+    where = memory.locate(ptr)
+    if where is not None:
+        bounds.check(ptr, nbytes, where, what)
+    elif not (captures.active or _is_mapped(ptr)):  # a graph's own memory is not there yet
+        raise ValueError(f"{what}, {ptr:#x}, is not memory: it was freed, or never allocated")
+    return ptr, where
+
+
+def _is_mapped(ptr: int) -> bool:
+    """Whether the host can read `ptr`. CUDA would crash on an address that nobody knows."""
+    reader, writer = os.pipe()
+    try:
+        return os.write(writer, (ctypes.c_char * 1).from_address(ptr)) == 1
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
