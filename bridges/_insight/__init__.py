@@ -1,0 +1,1 @@
+"""What holds the memory: recording that, and reports that are pure functions of the records."""

@@ -1,0 +1,140 @@
+"""What `bridges doctor` checks."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from bridges import _install
+from bridges._clients.libraries import LIBRARIES, simulated
+from bridges._core.client import NOT_IMPORTED, clients
+from bridges._core.driver import api
+from bridges._core.sizes import pretty
+from bridges._insight.tables import Table
+from bridges.errors import BridgesError
+
+OK, NOTE, FAILED = "ok", "note", "FAILED"
+_SHOWN = "pool-bridges numpy numba numba-cuda numba-cuda-mlir cuda-bindings cuda-core torch".split()
+_BY_CUDA = {"cupy-cuda{}x", "rmm-cu{}", "cudf-cu{}"}
+_ROUND_TRIP_SECONDS = 300
+
+
+class Check(NamedTuple):
+    what: str
+    verdict: str
+    found: str
+    fix: str = ""
+
+
+def run() -> list[Check]:
+    installed = reversed(list(metadata.distributions()))  # so that the first on the path wins
+    versions = {str(canonicalize_name(d.name)): d.version for d in installed if d.name}
+    driver = list(check_driver())
+    usable = driver[0].verdict == OK
+    checks = [*driver, *check_packages(versions, api.version() // 1000 if usable else None)]
+    if usable:
+        names = [
+            name for name in _install.POOLS if name not in LIBRARIES or LIBRARIES[name].installed()
+        ]
+        with ThreadPoolExecutor() as threads:
+            checks += threads.map(check_round_trip, names)
+        checks += check_libraries()
+    return checks
+
+
+def table(checks: list[Check] | None = None) -> Table:
+    checks = run() if checks is None else checks
+    failed = sum(check.verdict == FAILED for check in checks)
+    fixes = [f"{check.what}: {check.fix}" for check in checks if check.fix]
+    rows = [check[:3] for check in checks]
+    title = f"{failed} check(s) failed" if failed else "Every check passed"
+    return Table(title, ("check", "result", "found"), rows, fixes)
+
+
+def check_driver() -> Iterator[Check]:
+    if simulated():
+        yield Check("driver", FAILED, "Numba's simulator is on", "unset NUMBA_ENABLE_CUDASIM")
+        return
+    try:
+        version = api.version()
+    except BridgesError as error:
+        yield Check("driver", FAILED, "CUDA did not start", str(error))
+        return
+    yield Check("driver", OK, f"runs CUDA up to {version // 1000}.{version % 1000 // 10}")
+    if version < api.CONTEXT_EVENTS_SINCE:
+        fix = "a driver for CUDA 12.5 or later makes stream safety much cheaper"
+        yield Check("fences", NOTE, "each one waits for the whole device", fix)
+    for device in range(api.device_count):
+        yield Check(
+            f"GPU {device}", OK, f"{api.device_name(device)}, {pretty(api.card_bytes(device))}"
+        )
+
+
+def check_packages(versions: Mapping[str, str], driver_major: int | None) -> Iterator[Check]:
+    majors = {
+        name.format(m): m for name in _BY_CUDA for m in (12, 13) if name.format(m) in versions
+    }
+    for name in ("cuda-bindings", "numba-cuda"):
+        if name not in versions:
+            yield Check(name, FAILED, "not installed", f"pip install {name}")
+    if "cuda-bindings" in versions:
+        majors["cuda-bindings"] = Version(versions["cuda-bindings"]).major
+    shown = dict.fromkeys(name for name in (*_SHOWN, *sorted(majors)) if name in versions)
+    yield from (Check(name, OK, versions[name]) for name in shown)
+    if "numpy" in versions and Version(versions["numpy"]).release >= (2, 5):
+        found = f"NumPy {versions['numpy']} breaks numba-cuda's compiler"
+        yield Check("NumPy with numba-cuda", FAILED, found, 'pip install "numpy<2.5"')
+    builds = sorted(name for name in versions if name == "cupy" or name.startswith("cupy-cuda"))
+    if len(builds) > 1:
+        fix = f"pip uninstall {' '.join(builds)}, then install only one"
+        yield Check("one CuPy", FAILED, f"{' and '.join(builds)} overwrite each other", fix)
+    if len(set(majors.values())) > 1:
+        found = ", ".join(f"{name} is for {major}" for name, major in sorted(majors.items()))
+        fix = "uninstall those of one CUDA version, and install their builds for the other"
+        yield Check("one CUDA version", FAILED, found, fix)
+    if driver_major is not None and max(majors.values(), default=0) > driver_major:
+        found = f"the packages are for CUDA {max(majors.values())}, the driver for {driver_major}"
+        yield Check(
+            "driver and packages", FAILED, found, "update the driver, or use the cu12 extra"
+        )
+    if "bridges" in versions:
+        fix = "pip uninstall bridges pool-bridges, then install pool-bridges again"
+        yield Check("package name", FAILED, 'the unrelated "bridges" package is installed', fix)
+
+
+def check_round_trip(pool: str) -> Check:
+    """In a process of its own, so that a crash is a finding and the caller's pool is untouched."""
+    what, command = f"{pool} pool", [sys.executable, "-m", "bridges._insight.round_trip", pool]
+    fix = "fix any other failure first; to see the whole error, run: python " + " ".join(
+        command[1:]
+    )
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_ROUND_TRIP_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Check(what, FAILED, f"no answer in {_ROUND_TRIP_SECONDS} s", fix)
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
+        return Check(what, FAILED, last or f"exit code {done.returncode}", fix)
+    return Check(what, OK, done.stdout.strip())
+
+
+def check_libraries() -> Iterator[Check]:
+    """Only where the doctor runs inside a program that has a pool installed."""
+    if _install.current_pool() is None:
+        return
+    for name, library in _install.snapshot().libraries.items():
+        if library.shared:
+            yield Check(name, OK, library.reason)
+        elif library.reason != NOT_IMPORTED and (clients[name].optional or not clients[name].pool):
+            yield Check(name, NOTE, library.reason)
+        elif library.reason != NOT_IMPORTED:
+            yield Check(
+                name, FAILED, library.reason, "remove that setting, and call install() again"
+            )

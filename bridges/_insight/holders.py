@@ -1,0 +1,142 @@
+"""`holders()`: the names that keep GPU memory alive."""
+
+from __future__ import annotations
+
+import re
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from bridges._core.lane import record
+from bridges._core.recovery import lanes
+from bridges._core.snapshot import grouped
+from bridges._insight import html, sites, tables, text, weighing
+from bridges._insight.records import Holder
+from bridges._insight.walk import Walk, frame_locals, own_attributes
+
+Roots = Iterator[tuple[str, Any]]
+
+STORED_TRACEBACK = "stored traceback"
+LAST_ERROR = ("last_exc", "last_value", "last_traceback")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
+
+
+class Holders(list[Holder]):
+    """A list that shows as a table."""
+
+    def __repr__(self) -> str:
+        return text.render(tables.holders(self))
+
+    def _repr_html_(self) -> str:
+        return html.render(tables.holders(self))
+
+
+def holders() -> Holders:
+    """What keeps GPU memory alive, largest first: `name`, `nbytes`, `library` and `other_names`.
+
+    Views count as the whole of the memory that they keep. cuDF and PyTorch objects count as the
+    size that they report. The result holds no array.
+    """
+    names: dict[int, dict[str, None]] = {}
+    memories: dict[int, weighing.Memory] = {}
+    walk = new_walk()
+
+    def search(roots: Roots) -> None:
+        for name, array in walk.search(roots):
+            if memory := weighing.weigh(array):
+                memories.setdefault(memory.key, memory)
+                names.setdefault(memory.key, {})[name] = None
+
+    # In this order, so that a name which the user knows wins over one inside a library.
+    for roots in (_variables(sys._getframe(1)), _outputs(), stored_tracebacks(), _modules(False)):
+        search(roots)
+    if any(_nameless(set(memories))):  # the libraries are large, and seldom the answer
+        search(_modules(True))
+    found = Holders(_nameless(set(memories)))
+    for key, memory in memories.items():
+        first, *others = names[key]
+        found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
+    found.sort(key=lambda holder: -holder.nbytes)
+    return found
+
+
+def new_walk() -> Walk:
+    shell = sites.shell()
+    if not shell:
+        return Walk()
+    return Walk([shell, shell.user_ns, shell.user_ns_hidden, shell.history_manager.output_hist])
+
+
+def _variables(caller: types.FrameType) -> Roots:
+    namespaces = {}
+    if shell := sites.shell():
+        namespaces[id(shell.user_ns)] = shell.user_ns
+    stacks = {**sys._current_frames(), threading.get_ident(): caller}
+    for frame in _frames(stacks.pop(threading.get_ident()), *stacks.values()):
+        if frame.f_globals.get("__name__") == "__main__" or frame is caller:
+            namespaces[id(frame.f_globals)] = frame.f_globals
+        if frame.f_code.co_name != "<module>" and (frame is caller or _is_users(frame)):
+            prefix = "" if frame is caller else f"{frame.f_code.co_name}(): "
+            yield from ((prefix + name, value) for name, value in frame_locals(frame).items())
+    main = own_attributes(sys.modules["__main__"])
+    hidden = shell.user_ns_hidden if shell else {}
+    for namespace in {**namespaces, id(main): main}.values():
+        for name, value in list(namespace.items()):
+            if not (_HISTORY_NAME.fullmatch(str(name)) and hidden.get(name) is value):
+                yield str(name), value
+
+
+def _frames(*tops: types.FrameType) -> Iterator[types.FrameType]:
+    for top in tops:
+        frame: types.FrameType | None = top
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
+
+
+def _is_users(frame: types.FrameType) -> bool:
+    return not _is_installed(frame.f_code.co_filename) and sites.is_users(frame)
+
+
+def _is_installed(filename: str) -> bool:
+    return "site-packages" in filename or filename.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def _outputs() -> Roots:
+    if shell := sites.shell():
+        history = shell.history_manager.output_hist
+        yield from ((f"Out[{number}]", value) for number, value in list(history.items()))
+        kept = set(map(id, history.values()))
+        recent = ((name, getattr(shell.displayhook, name)) for name in ("_", "__", "___"))
+        yield from ((name, value) for name, value in recent if id(value) not in kept)
+
+
+def stored_tracebacks() -> Roots:
+    stored = [getattr(sys, name, None) for name in LAST_ERROR]
+    if shell := sites.shell():
+        stored.append(getattr(shell.InteractiveTB, "tb", None))
+        stored.append(getattr(shell.last_execution_result, "error_in_exec", None))
+    yield from ((STORED_TRACEBACK, thing) for thing in stored if thing is not None)
+
+
+def _modules(installed: bool) -> Roots:
+    for name, module in list(sys.modules.items()):
+        variables = own_attributes(module)
+        if name.partition(".")[0] not in ("__main__", "bridges", "IPython", "ipykernel"):
+            if _is_installed(str(variables.get("__file__") or "<frozen>")) == installed:
+                yield f"{name}.__dict__", dict(variables)
+
+
+def _nameless(named: set[int]) -> Iterator[Holder]:
+    # RMM's blocks belong to cuDF objects, which are counted by the sizes that they report.
+    blocks = [block for lane in list(lanes) if lane.pool._on_card for block in lane.blocks()]
+    rest = tuple(record(b) for b in blocks if b.ptr not in named and b.library != "rmm")
+    for group in grouped(rest):
+        where = f" from {group.line}" if group.line else ""
+        yield Holder(
+            f"({group.blocks:,} block(s){where} with no name)", group.nbytes, group.library
+        )

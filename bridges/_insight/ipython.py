@@ -1,0 +1,150 @@
+"""`%load_ext bridges`, `%gpumem` and `%%gpumem`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import gc
+import importlib
+import sys
+import traceback
+import types
+from typing import Any
+
+from bridges import _install
+from bridges._core import loans
+from bridges._core.recovery import lanes
+from bridges._core.sizes import pretty
+from bridges._insight import checkup, html, plot, tables, text, weighing
+from bridges._insight.holders import LAST_ERROR, holders, new_walk, stored_tracebacks
+from bridges._insight.tracking import track
+from bridges._insight.walk import frame_locals
+
+
+class _Report:
+    def __init__(self, parts: list[tables.Table], picture: str = "") -> None:
+        self._parts, self._picture = parts, picture
+
+    def __repr__(self) -> str:
+        return text.render(self._parts)
+
+    def _repr_html_(self) -> str:
+        return html.render(self._parts) + self._picture
+
+
+def load_ipython_extension(shell: Any) -> None:
+    usage_error = importlib.import_module("IPython.core.error").UsageError
+    display = importlib.import_module("IPython.display").display
+
+    def gpumem(line: str, cell: str | None = None) -> Any:
+        """Show what holds GPU memory.
+
+        %gpumem         the pool on each device in use, and the names that hold its memory
+        %gpumem free    drop what the output history and stored tracebacks hold, then trim
+        %gpumem doctor  check the installation, and which libraries are on the pool
+        %%gpumem        run the cell, and show its peak, what it left live, and a plot
+        """
+        word = line.partition("#")[0].strip().lower()
+        if cell is not None and not word:
+            return _run_cell(shell, cell, display)
+        if cell is not None or word not in commands:
+            raise usage_error(f"gpumem does not know {word!r}: see %gpumem?")
+        return display(_Report(commands[word]()))
+
+    commands = {"": _overview, "free": lambda: _free(shell), "doctor": lambda: [checkup.table()]}
+    if _install.current_pool() is None:
+        _install.install()
+    shell.register_magic_function(gpumem, "line_cell")
+    if _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _after_cell(_: object) -> None:
+    """By a barrier, so that a cell which leaves kernels running still returns at once."""
+    loans.drain(wait=False)
+    for lane in list(lanes):
+        if lane.pool._on_card:
+            lane.holding.drain(wait=False)
+
+
+def _overview() -> list[tables.Table]:
+    snapshots = _install.snapshots() or [_install.snapshot()]
+    parts = [table for now in snapshots for table in tables.snapshot(now)]
+    return parts + tables.holders(holders())
+
+
+def _run_cell(shell: Any, cell: str, display: Any) -> Any:
+    """As `%%time` does: errors propagate, and a last expression is the cell's value."""
+    # So that line numbers match, the magic's own line and the blank ones after it are put back.
+    skipped = 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
+    source = "\n" * skipped + shell.transform_cell(cell)
+    number = len(shell.history_manager.input_hist_raw) - 1
+    filename = shell.compile.cache(source, number, raw_code=source)
+    tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    tracker = track()
+    try:
+        with tracker:
+            exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
+            if last is None:
+                return None
+            value = shell.compile(ast.Expression(last.value), filename, "eval")
+            return eval(value, shell.user_global_ns, shell.user_ns)
+    finally:
+        if (trace := tracker._final) is not None:
+            picture = html.picture(plot.png_base64(trace)) if plot.available() else plot.HOW_TO_GET
+            display(_Report(tables.trace(trace), picture))
+
+
+def _free(shell: Any) -> list[tables.Table]:
+    live = sum(now.live_bytes for now in _install.snapshots())
+    dropped = _drop_outputs(shell) + _drop_tracebacks(shell)
+    gc.collect()
+    returned = _install.trim()
+    live -= sum(now.live_bytes for now in _install.snapshots())
+    title = f"Freed {pretty(max(live, 0))}; the card got back {pretty(returned)}"
+    note = f"Dropped {', '.join(dropped)}." if dropped else "No output or traceback held any."
+    return [tables.Table(title, notes=[note])]
+
+
+def _holds_gpu_memory(thing: object) -> bool:
+    return any(weighing.weigh(array) for _, array in new_walk().search([("", thing)]))
+
+
+def _drop_outputs(shell: Any) -> list[str]:
+    history, hook = shell.history_manager.output_hist, shell.displayhook
+    numbers = [number for number, value in list(history.items()) if _holds_gpu_memory(value)]
+    for number in numbers:
+        _unbind(shell, f"_{number}", history.pop(number))
+    for name in ("_", "__", "___"):
+        if _holds_gpu_memory(value := getattr(hook, name)):
+            _unbind(shell, name, value)
+            setattr(hook, name, "")
+    if _holds_gpu_memory(getattr(shell.last_execution_result, "result", None)):
+        shell.last_execution_result.result = None
+    return [f"Out[{number}]" for number in numbers]
+
+
+def _unbind(shell: Any, name: str, value: object) -> None:
+    """Remove a name that IPython gave to an output, unless the user has reused it."""
+    for namespace in (shell.user_ns, shell.user_ns_hidden, vars(builtins)):
+        if namespace.get(name) is value:
+            del namespace[name]
+
+
+def _drop_tracebacks(shell: Any) -> list[str]:
+    stored = [thing for _, thing in stored_tracebacks()]
+    if not _holds_gpu_memory(stored):
+        return []
+    for name in LAST_ERROR:
+        vars(sys).pop(name, None)
+    shell.InteractiveTB.tb = None
+    if shell.last_execution_result is not None:
+        shell.last_execution_result.error_in_exec = None
+    # IPython's formatters keep frames in caches of their own, so the frames are emptied too.
+    for thing in stored:
+        start = thing if isinstance(thing, types.TracebackType) else thing.__traceback__
+        traceback.clear_frames(start)
+        for frame, _ in traceback.walk_tb(start):
+            frame_locals(frame)
+    return ["the stored traceback"]

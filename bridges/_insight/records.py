@@ -1,0 +1,35 @@
+"""What tracking and the search for holders find."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bridges._core.snapshot import Group, HeapStats
+
+
+class Sample(NamedTuple):
+    seconds: float  # since tracking began
+    live_bytes: dict[str, int]  # by library
+    reserved_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A tracked stretch of time. A group with no line was allocated before it."""
+
+    peak_bytes: int
+    peak_lines: tuple[Group, ...]
+    survivors: tuple[Group, ...]
+    timeline: tuple[Sample, ...]
+    native_growth: int  # of the bytes that libraries took natively
+    nrt: HeapStats | None
+
+
+class Holder(NamedTuple):
+    """One piece of GPU memory, and the names that keep it alive."""
+
+    name: str
+    nbytes: int
+    library: str
+    other_names: tuple[str, ...] = ()

@@ -1,0 +1,111 @@
+"""`track()`: which line allocated what, and when."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from bridges._clients import session
+from bridges._clients.libraries import simulated
+from bridges._core.block import Block, observers
+from bridges._core.lane import Lane
+from bridges._core.snapshot import Group, HeapStats, Snapshot
+from bridges._insight import html, plot, text
+from bridges._insight.recorder import Recorder
+from bridges._insight.records import Sample, Trace
+from bridges.errors import StateError
+
+
+class Tracker:
+    """What `track()` gives. Its figures cover every device, and stand still once the block ends."""
+
+    def __init__(self) -> None:
+        self._recorder: Recorder | None = None
+        self._before: dict[Lane, Snapshot] = {}
+        self._final: Trace | None = None
+
+    def __enter__(self) -> Tracker:
+        if session.pool is None and not simulated():
+            raise StateError("there is nothing to track: call bridges.install() first")
+        if self._recorder is not None:
+            raise StateError("this tracker is running already; call bridges.track() for another")
+        self._before = {lane: lane.snapshot(blocks=False) for lane in _lanes()}
+        self._recorder, self._final = Recorder(_lanes()), None
+        observers.append(self._recorder)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._final = self._trace()
+        finally:
+            if self._recorder in observers:
+                observers.remove(self._recorder)
+            self._recorder = None
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that was live at once, what was allocated earlier included."""
+        return self._trace().peak_bytes
+
+    @property
+    def peak_lines(self) -> tuple[Group, ...]:
+        """What each line held then, largest first: `line`, `library`, `nbytes` and `blocks`."""
+        return self._trace().peak_lines
+
+    @property
+    def survivors(self) -> tuple[Group, ...]:
+        """What was allocated while tracking and not freed, by line, largest first."""
+        return self._trace().survivors
+
+    @property
+    def timeline(self) -> tuple[Sample, ...]:
+        """About 2,000 samples at most: `seconds`, `live_bytes` by library and `reserved_bytes`."""
+        return self._trace().timeline
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw live bytes over time by library, against reserved. Returns the matplotlib axes."""
+        return plot.on_screen(self._trace(), ax)
+
+    def __repr__(self) -> str:
+        return (
+            text.trace(self._trace()) if self._recorder or self._final else "<Tracker, not begun>"
+        )
+
+    def _repr_html_(self) -> str:
+        return html.trace(self._trace())
+
+    def _ignore(self, block: Block | None) -> None:
+        if self._recorder and block and block._chunk:
+            self._recorder.freed(block, block._chunk)
+
+    def _trace(self) -> Trace:
+        recorder = self._recorder
+        if self._final is not None:
+            return self._final
+        if recorder is None:
+            raise StateError("tracking has not begun: write `with bridges.track() as t:`")
+        trace = recorder.trace()
+        for lane in _lanes():
+            trace = _with_unseen(trace, self._before.get(lane), lane.snapshot(blocks=False))
+        return trace
+
+
+def _with_unseen(trace: Trace, before: Snapshot | None, after: Snapshot) -> Trace:
+    """Add what no observer hears of: native allocations and those inside kernels."""
+    change = after - before if before else after
+    new_peak = after.peak_bytes if before is None or after.peak_bytes > before.peak_bytes else 0
+    return dataclasses.replace(
+        trace,
+        peak_bytes=max(trace.peak_bytes, new_peak, after.live_bytes),
+        native_growth=trace.native_growth + (change.native_bytes or 0),
+        nrt=HeapStats.total([trace.nrt, change.nrt]),
+    )
+
+
+def _lanes() -> list[Lane]:
+    return list(session.pool._lanes.values()) if session.pool else []
+
+
+def track() -> Tracker:
+    """`with track() as t:` records the user's line for each allocation, in every thread."""
+    return Tracker()

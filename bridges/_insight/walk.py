@@ -1,0 +1,185 @@
+"""Searching the object graph for arrays, and spelling out the way to each.
+
+A million objects must take about a second, so the search goes a group at a time through functions
+written in C, and remembers only which group an object was found from. The exact parent is worked
+out afterwards, for the few objects that lead to an array.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import inspect
+import reprlib
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from itertools import compress, repeat
+from operator import indexOf, not_
+from typing import Any
+
+from bridges._core.holding import Holding
+from bridges._core.lane import Lane
+from bridges._core.pool import Pool
+from bridges._insight import weighing
+from bridges._insight.recorder import Recorder
+
+_GROUP = 256
+_DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType
+
+
+def frame_locals(frame: types.FrameType) -> dict[str, Any]:
+    """A copy. Before Python 3.13, asking leaves one on the frame, which would outlive a `del`."""
+    left = frame.f_locals
+    copy, code = dict(left), frame.f_code
+    if type(left) is dict and code.co_flags & inspect.CO_OPTIMIZED:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left.pop(name, None)
+    return copy
+
+
+class Walk:
+    def __init__(self, not_through: Iterable[object] = ()) -> None:
+        modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
+        walls = [sys.modules, *modules, *map(own_attributes, modules), *not_through]
+        self._found_from: dict[int, list[Any] | None] = dict.fromkeys(map(id, walls))
+        self._names: dict[int, str] = {}
+        self._stops: dict[type, bool] = {}
+        self._parents: dict[int, dict[int, Any]] = {}
+        self._steps: dict[int, dict[int, Any]] = {}
+        self._asked: collections.Counter[int] = collections.Counter()
+        self._visited: list[list[Any]] = []  # keeps every id meaning one object
+
+    def search(self, roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Each name that an array goes by. What an earlier search went through is passed over."""
+        level = []
+        for name, root in roots:
+            if weighing.scale_for(type(root)):
+                yield name, root
+            elif id(root) not in self._found_from and not self._stop_at(type(root)):
+                self._found_from[id(root)], self._names[id(root)] = None, name
+                level.append(root)
+        while level:
+            self._visited.append(level)
+            below: list[Any] = []
+            for start in range(0, len(level), _GROUP):
+                group = level[start : start + _GROUP]
+                if self._expand(group, below):
+                    yield from self._arrays_in(group)
+            level = below
+
+    def _expand(self, group: list[Any], below: list[Any]) -> bool:
+        """Add the group's unseen children to `below`. True if any child is an array."""
+        children = list(filter(gc.is_tracked, gc.get_referents(*group)))
+        stops = set(filter(self._stop_at, set(map(type, children))))
+        has_arrays = any(map(weighing.scale_for, stops))
+        if stops:
+            children = list(
+                compress(children, map(not_, map(stops.__contains__, map(type, children))))
+            )
+        seen, ids = self._found_from, list(map(id, children))
+        new = dict(
+            compress(zip(ids, children, strict=True), map(not_, map(seen.__contains__, ids)))
+        )
+        seen.update(zip(new, repeat(group)))
+        below += new.values()
+        return has_arrays
+
+    def _stop_at(self, kind: type) -> bool:
+        if kind not in self._stops:
+            ours = issubclass(kind, Pool | Lane | Holding | Recorder)
+            self._stops[kind] = ours or weighing.scale_for(kind) is not None
+        return self._stops[kind]
+
+    def _arrays_in(self, group: list[Any]) -> Iterator[tuple[str, Any]]:
+        kinds = {kind for kind, stop in self._stops.items() if stop and weighing.scale_for(kind)}
+        for parent in group:
+            children = gc.get_referents(parent)
+            for child in compress(children, map(kinds.__contains__, map(type, children))):
+                yield self._name(parent, child), child
+
+    def _name(self, parent: Any, child: Any) -> str:
+        path = [child, parent]
+        while id(path[-1]) not in self._names:
+            path.append(self._parent(path[-1]))
+        name = self._names[id(path[-1])]
+        root = name
+        for at in range(len(path) - 1, 0, -1):
+            holder, held = path[at], path[at - 1]
+            step = self._step(holder, held)
+            if type(holder) is types.FrameType:  # the way through a traceback is no help
+                name = f"{root} -> {step}"
+            elif name.endswith(".__dict__") and step.startswith("['"):
+                name = f"{name.removesuffix('__dict__')}{step[2:-2]}"
+            else:
+                name += step
+        return name
+
+    def _parent(self, child: Any) -> Any:
+        group = self._found_from[id(child)]
+        assert group is not None
+        if len(group) == 1:
+            return group[0]
+        if self._is_rare(group):
+            holds = (parent for parent in group if id(child) in map(id, gc.get_referents(parent)))
+            return next(holds, group[0])
+        if id(group) not in self._parents:
+            parents = self._parents[id(group)] = {}
+            for parent in reversed(group):
+                parents.update(dict.fromkeys(map(id, gc.get_referents(parent)), parent))
+        return self._parents[id(group)].get(id(child), group[0])  # a thread may have moved it
+
+    def _is_rare(self, container: object) -> bool:
+        """Whether a scan will do. A container that is asked about often gets an index."""
+        self._asked[id(container)] += 1
+        return self._asked[id(container)] <= 8
+
+    def _step(self, holder: Any, held: Any) -> str:
+        if type(holder) is list and self._is_rare(holder):
+            with contextlib.suppress(ValueError):
+                return f"[{indexOf(map(id, holder), id(held))}]"
+        if id(holder) not in self._steps:
+            self._steps[id(holder)] = _steps_from(holder)
+        step: Any = self._steps[id(holder)].get(id(held))
+        if step is None:
+            return f".<{type(held).__name__}>"
+        return step if type(step) is str else f"[{reprlib.repr(step[0])}]"
+
+
+def own_attributes(thing: object) -> dict[str, Any]:
+    """Without running any code of the object's."""
+    try:
+        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
+    except Exception:
+        return {}
+
+
+def _steps_from(holder: Any) -> dict[int, Any]:
+    """For each child's id: the text that leads to it, or its key in a 1-tuple."""
+    kind = type(holder)
+    frame = holder.gi_frame if kind is types.GeneratorType else holder
+    if type(frame) is types.FrameType:
+        prefix = f"{frame.f_code.co_name}(): " if frame is holder else "."
+        return {id(value): prefix + name for name, value in frame_locals(frame).items()}
+    steps: dict[int, Any] = {}
+    for container in (list, tuple, collections.deque):
+        if issubclass(kind, container):
+            items = list(container.__iter__(holder))
+            steps = dict(zip(map(id, items), zip(range(len(items))), strict=True))
+    if issubclass(kind, dict):
+        pairs = list(dict.items(holder))
+        steps = {id(value): (key,) for key, value in pairs}
+    for base in kind.__mro__:
+        built_in = base.__module__ == "builtins"
+        for name, slot in list(vars(base).items()):
+            if type(slot) in _DESCRIPTORS[: 1 + built_in] and name != "__class__":
+                try:
+                    value = slot.__get__(holder)
+                except Exception:
+                    continue
+                steps.setdefault(id(value), f".{name}")
+    attributes = own_attributes(holder)
+    steps[id(attributes)] = ".__dict__"
+    steps.update({id(value): f".{name}" for name, value in list(attributes.items())})
+    return steps

@@ -1,0 +1,100 @@
+"""Which objects own GPU memory, and which memory each keeps alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bridges._core.block import Block
+from bridges._core.loans import Loan
+
+
+class Memory(NamedTuple):
+    key: int  # the same for every view of it; its address where that is known
+    nbytes: int
+    library: str
+
+
+Scale = Callable[[Any], Memory | None]
+
+
+def _block(block: Block) -> Memory | None:
+    return Memory(block.ptr, block.nbytes, block.library) if block._chunk else None
+
+
+def _behind(keeper: Any) -> Memory | None:
+    """The memory of the array that a view was made from."""
+    keeper = getattr(keeper, "owner", keeper) if isinstance(keeper, Loan) else keeper
+    for candidate in keeper if type(keeper) is tuple else (keeper,):
+        if scale := scale_for(type(candidate)):
+            return scale(candidate)
+    return None
+
+
+def _numba_pointer(pointer: Any) -> Memory | None:
+    base = pointer.owner
+    if not hasattr(base, "device_ctypes_pointer") or hasattr(base, "gpu_data"):
+        if found := _behind(base):
+            return found
+        base = pointer
+    if block := getattr(base, "_block", None):
+        return _block(block)
+    found = _behind(getattr(base, "_keeps", None))
+    return found or Memory(base.device_ctypes_pointer.value, base.size, "numba")
+
+
+def _cupy_pointer(pointer: Any) -> Memory | None:
+    memory = pointer.mem
+    return _behind(getattr(memory, "_owner", None)) or Memory(memory.ptr, memory.size, "cupy")
+
+
+def _tensor(tensor: Any) -> Memory | None:
+    if not tensor.is_cuda:
+        return None
+    storage = tensor.untyped_storage()
+    return Memory(storage.data_ptr(), storage.nbytes(), "torch")
+
+
+def _frame(frame: Any) -> Memory:
+    if getattr(frame, "ndim", 1) == 1:
+        return Memory(id(frame), int(frame.memory_usage()), "cudf")
+    # DataFrame.memory_usage() allocates, and we may have been called because nothing is left.
+    columns = sum(column.memory_usage(index=False) for _, column in frame.items())
+    return Memory(id(frame), int(columns + frame.index.memory_usage()), "cudf")
+
+
+# By package and class name, so that no library has to be imported to look for its arrays.
+_SCALES: dict[tuple[str, str], Scale] = {
+    ("bridges", "Block"): _block,
+    ("cupy", "ndarray"): lambda array: _cupy_pointer(array.data),
+    ("cupy", "MemoryPointer"): _cupy_pointer,
+    ("rmm", "DeviceBuffer"): lambda buffer: Memory(buffer.ptr, buffer.size, "rmm"),
+    ("torch", "Tensor"): _tensor,
+    **{("cudf", name): _frame for name in ("DataFrame", "Series", "Index")},
+    **{
+        (package, name): scale
+        for package in ("numba", "numba_cuda_mlir")
+        for name, scale in (
+            ("DeviceNDArrayBase", lambda array: _numba_pointer(array.gpu_data)),
+            ("MemoryPointer", _numba_pointer),
+            ("OwnedPointer", _numba_pointer),
+        )
+    },
+}
+
+
+def scale_for(kind: type) -> Scale | None:
+    for base in type.__dict__["__mro__"].__get__(kind):
+        package = str(getattr(base, "__module__", "")).partition(".")[0]
+        if scale := _SCALES.get((package, base.__name__)):
+            return scale
+    return None
+
+
+def weigh(thing: object) -> Memory | None:
+    scale = scale_for(type(thing))
+    try:
+        memory = scale(thing) if scale else None
+    except Exception:  # half made, sparse, or otherwise unable to say
+        return None
+    return memory if memory and memory.nbytes else None

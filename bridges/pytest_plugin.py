@@ -1,0 +1,39 @@
+"""The `no_gpu_leaks` fixture. Until a test asks for it, nothing else of ours is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+
+import pytest
+
+__all__ = ["no_gpu_leaks"]
+
+
+@pytest.fixture
+def no_gpu_leaks() -> Iterator[None]:
+    """Fail the test if it leaves GPU memory allocated, and name the lines that allocated it.
+
+    What its fixtures allocate is not counted. With no pool installed, one is for this test.
+    """
+    import bridges
+
+    ours = bridges.current_pool() is None
+    if ours:
+        bridges.install()
+    yield
+    if ours:
+        bridges.uninstall()
+
+
+# Around the call, and not in the fixture's teardown, so that a leak is a failure and not an error.
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    if "no_gpu_leaks" not in getattr(item, "fixturenames", ()):
+        return (yield)
+    from bridges._insight.leaks import LeakCheck
+
+    with LeakCheck() as check:
+        result = yield
+    if check.report:
+        pytest.fail(check.report, pytrace=False)
+    return result
