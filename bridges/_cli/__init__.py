@@ -1,0 +1,1 @@
+"""The `bridges` command. Each subcommand is a thin module."""

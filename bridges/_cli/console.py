@@ -1,0 +1,71 @@
+"""What the long commands share: progress, and measuring in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from bridges._core.driver import api
+from bridges._core.driver.context import gpus
+from bridges.errors import StateError
+
+
+@contextlib.contextmanager
+def progress(step: str) -> Iterator[None]:
+    """A spinner on a terminal, and otherwise a line, on stderr."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status(Text(step), refresh_per_second=2):
+            yield
+    else:
+        print(f"{step}...", file=sys.stderr, flush=True)
+        yield
+
+
+def in_new_process(module: str, *arguments: str) -> Any:
+    """Run `module`, and return the JSON on its last line. An allocator cannot be fully undone."""
+    done = subprocess.run(
+        [sys.executable, "-m", module, *arguments], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise StateError(f"{module} {' '.join(arguments)} failed:\n{done.stderr.strip()}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+class CardPeak:
+    """How far the card's free memory falls inside the block, sampled each millisecond.
+
+    It is read from the driver, so it counts every library alike, and other processes too.
+    """
+
+    nbytes = 0
+
+    def __enter__(self) -> CardPeak:
+        self._gpu, self._done = gpus[api.current_device()], threading.Event()
+        with self._gpu.current():
+            self._before = self._gpu.free_bytes()
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        self.sample()
+
+    def sample(self) -> None:
+        with self._gpu.current():
+            used = self._before - self._gpu.free_bytes()
+        self.nbytes = max(self.nbytes, used)
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.001):
+            self.sample()
