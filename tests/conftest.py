@@ -1,0 +1,134 @@
+"""A run uses the GPU if there is one, and else the fake driver. Unmarked tests run on either."""
+
+import gc
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fake", action="store_true", help="use the fake driver even with a GPU")
+    parser.addoption("--require-gpu", action="store_true", help="fail any test that is skipped")
+    parser.addoption("--mlir", action="store_true", help="use numba-cuda-mlir for numba-cuda")
+
+
+def _has_gpu():
+    from cuda.bindings import driver
+
+    try:
+        return not driver.cuInit(0)[0]
+    except RuntimeError:
+        return False
+
+
+def pytest_configure(config):
+    fake = config.getoption("--fake") or not _has_gpu()
+    os.environ["BRIDGES_TEST_DRIVER"] = "fake" if fake else "gpu"
+    os.environ["BRIDGES_TEST_NUMBA"] = "mlir" if config.getoption("--mlir") else "numba"
+    if fake:
+        import tests.fake
+
+        tests.fake.activate()
+
+
+def pytest_report_header():
+    return f"driver: {os.environ['BRIDGES_TEST_DRIVER']}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ["BRIDGES_TEST_DRIVER"] == "fake":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        return
+    fakes = [i for i in items if i.get_closest_marker("fake") or "fake" in i.fixturenames]
+    config.hook.pytest_deselected(items=fakes)
+    items[:] = [item for item in items if item not in fakes]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def _libraries():
+    import cupy  # noqa: F401
+    import rmm  # noqa: F401
+
+    from tests import support
+
+    support.numba_cuda().current_context()
+    gc.collect()
+    gc.freeze()  # so that the many collections in these tests are quick
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(_libraries):
+    import cupy
+    import rmm
+
+    import bridges
+    from tests import support
+
+    yield
+    if support.FAKE:
+        driver = _fake_driver()
+        driver.failure, driver.version = None, 13000
+        driver.captures.clear()
+        driver.finish()
+        driver.select(0)
+    bridges.uninstall()
+    gc.collect()
+    bridges.trim()
+    default = cupy.get_default_memory_pool()
+    cupy.cuda.set_allocator(default.malloc)
+    default.set_limit(0)
+    default.free_all_blocks()
+    rmm.reinitialize()
+    if support.FAKE:
+        misuses, driver.misuses = driver.misuses, []
+        assert not misuses
+
+
+def _fake_driver():
+    import tests.fake
+
+    return tests.fake.activate()
+
+
+@pytest.fixture
+def fake():
+    driver = _fake_driver()
+    driver.calls.clear()
+    driver.host_waits = 0
+    return driver
+
+
+@pytest.fixture(params=["cupy", "rmm", "driver", "direct"])
+def pool(request):
+    """Each kind of pool in turn, installed."""
+    import bridges
+
+    return bridges.install(request.param)
+
+
+@pytest.fixture(params=["cupy", "rmm", "driver"])
+def caching_pool(request):
+    import bridges
+
+    return bridges.install(request.param)
+
+
+@pytest.fixture
+def cuda():
+    from tests import support
+
+    return support.numba_cuda()

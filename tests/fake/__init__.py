@@ -1,0 +1,21 @@
+"""A hostile stand-in for the CUDA driver, under the real Numba, CuPy, RMM and cuda.core.
+
+It recycles addresses at once, finishes stream work only on command, has two devices and injects
+failures. The parts of those libraries that reach CUDA from compiled code are replaced as well.
+"""
+
+import functools
+
+import wrapt
+
+from tests.fake import libraries
+from tests.fake.driver import Driver
+
+
+@functools.cache
+def activate():
+    """Fake each library as it is imported. Must come before any of them is used."""
+    driver = Driver()
+    for module, fake in libraries.FAKES.items():
+        wrapt.register_post_import_hook(functools.partial(fake, driver), module)
+    return driver

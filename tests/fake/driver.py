@@ -1,0 +1,412 @@
+"""The `cu*` functions, with the arguments and results that cuda.bindings has."""
+
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from collections import Counter, defaultdict
+
+from tests.fake.hardware import Cache, Space, Work
+
+CARD_BYTES = 2 << 30
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, UNKNOWN = 1, 201, 400, 600, 999
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
+
+
+class Refusal(Exception):
+    pass
+
+
+class Driver:
+    def __init__(self):
+        self.cards = [Space(CARD_BYTES), Space(CARD_BYTES)]
+        self.host = Space(CARD_BYTES)
+        self.managed = set()
+        self.pools = [self._new_pool(device) for device in range(2)]
+        self.pool_blocks = {}
+        self.contexts = set()
+        self.version = 13000
+        self.calls = Counter()
+        self.misuses = []  # what the real driver would crash on, or silently get wrong
+        self.failure = None  # called with each function's name; returns a status to fail with
+        self.work = []
+        self.host_waits = 0
+        self.captures = {}  # stream -> graph
+        self.lock = threading.RLock()
+        self._streams = {}  # handle -> (device, flags)
+        self._behind = defaultdict(set)  # (device, stream) -> work that it waits for
+        self._freed_behind = {}
+        self._events = {}
+        self._graphs = {}
+        self._handles = itertools.count(1 << 20, 64)
+        self._thread = threading.local()
+        self._pid = os.getpid()
+
+    # What tests call.
+
+    def run(self, ptr, nbytes, stream=0):
+        """Queue a kernel that touches this memory until `finish`."""
+        work = Work(self.device(), int(stream), ptr, nbytes)
+        self.work = [*(w for w in self.work if not w.done), work]
+        return work
+
+    def finish(self, works=None):
+        for work in self.work if works is None else works:
+            work.done = True
+
+    def races(self, ptr, nbytes, on_host=False):
+        """The work that could still touch this memory under a new user on any stream."""
+        return [
+            w
+            for w in self.work
+            if not w.done
+            and (on_host or not w.barred)
+            and w.ptr < ptr + nbytes
+            and ptr < w.ptr + w.nbytes
+        ]
+
+    def device(self, default=0):
+        stack = self._stack()
+        return stack[-1] if stack else default
+
+    def select(self, device):
+        self.contexts.add(device)
+        self._stack()[-1:] = [device]
+
+    def new_stream(self, non_blocking=False):
+        handle = next(self._handles)
+        self._streams[handle] = self.device(), int(non_blocking)
+        return handle
+
+    def on_stream(self, stream):
+        device, stream = self.device(), int(stream) or 1
+        direct = {w for w in self.work if w.device == device and (w.stream or 1) == stream}
+        if stream == 1:
+            direct |= {w for w in self.work if w.device == device and self._blocks(w.stream)}
+        return {w for w in direct | self._behind[device, stream] if not w.done}
+
+    def wait_for(self, stream, works):
+        self._behind[self.device(), int(stream) or 1] = self.on_stream(stream) | works
+
+    def allocate(self, nbytes):
+        with self.lock:
+            self.contexts.add(self.device())
+            return self.cards[self.device()].allocate(nbytes)
+
+    def free(self, ptr, _nbytes=None):
+        self.finish()  # as cuMemFree waits for the device
+        self.managed.discard(ptr)
+        if os.getpid() != self._pid:
+            os.write(2, b"a forked child freed its parent's memory\n")
+        if not any(space.taken.pop(ptr, None) for space in (*self.cards, self.host)):
+            self.misuses.append(f"freed {ptr:#x}, which is not allocated")
+
+    def bind(self, cu):
+        self.cu = cu
+        for name in dir(self):
+            if name.startswith("cu") and name != "cu":
+                setattr(cu, name, self._as_binding(name, getattr(self, name)))
+
+    def _as_binding(self, name, function):
+        @functools.wraps(function)
+        def call(*args):
+            self.calls[name] += 1
+            status = self.failure and self.failure(name)
+            try:
+                if not status:
+                    with self.lock:
+                        result = function(*args)
+                    results = (
+                        result if type(result) is tuple else () if result is None else (result,)
+                    )
+                    return self.cu.CUresult(0), *results
+            except MemoryError:
+                status = 2
+            except Refusal as refusal:
+                status = refusal.args[0]
+            return (self.cu.CUresult(status), None)[: 1 if name in _NO_RESULT else 2]
+
+        return call
+
+    def _stack(self):
+        return vars(self._thread).setdefault("stack", [])
+
+    def _current(self):
+        if not self._stack():
+            raise Refusal(INVALID_CONTEXT)
+        return self.device()
+
+    def _blocks(self, stream):
+        return not self._streams.get(stream, (0, 0))[1]
+
+    def _new_pool(self, device):
+        return Cache(self.cards[device].allocate, self.free)
+
+    def _wait_on_host(self, works):
+        self.host_waits += any(not work.done for work in works)
+        self.finish(works)
+
+    def _break_captures(self):
+        for graph in self.captures.values():
+            self._graphs[graph]["broken"] = True
+        if self.captures:
+            raise Refusal(CAPTURE_UNSUPPORTED)
+
+    # Devices and contexts.
+
+    def cuInit(self, flags):
+        pass
+
+    def cuDriverGetVersion(self):
+        return self.version
+
+    def cuDeviceGetCount(self):
+        return len(self.cards)
+
+    def cuDeviceGetName(self, length, device):
+        return b"Fake GPU\0"
+
+    def cuDeviceTotalMem(self, device):
+        return CARD_BYTES
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return 1
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        self.contexts.add(device)
+        return self.cu.CUcontext(device + 1)
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        pass
+
+    def cuDevicePrimaryCtxGetState(self, device):
+        return 0, int(device in self.contexts)
+
+    def cuDevicePrimaryCtxReset(self, device):
+        self.finish()
+        self.contexts.discard(device)
+        pool = self.pools[device]
+        survives = {*self.pool_blocks, *itertools.chain(*pool.idle.values())}
+        taken = self.cards[device].taken
+        self.cards[device].taken = {ptr: n for ptr, n in taken.items() if ptr in survives}
+        self._events = {e: state for e, state in self._events.items() if state[0] != device}
+
+    def cuCtxGetCurrent(self):
+        return self.cu.CUcontext(self.device(-1) + 1)
+
+    def cuCtxGetDevice(self):
+        return self._current()
+
+    def cuCtxPushCurrent(self, context):
+        self._stack().append(int(context) - 1)
+
+    def cuCtxPopCurrent(self):
+        return self.cu.CUcontext(self._stack().pop() + 1)
+
+    def cuCtxSynchronize(self):
+        self._break_captures()
+        self._wait_on_host([w for w in self.work if w.device == self._current()])
+
+    # Streams and events.
+
+    def cuStreamCreate(self, flags):
+        self._current()
+        return self.cu.CUstream(self.new_stream(flags))
+
+    def cuStreamDestroy(self, stream):
+        pass
+
+    def cuStreamGetFlags(self, stream):
+        return int(not self._blocks(int(stream)))
+
+    def cuStreamQuery(self, stream):
+        if self.on_stream(stream):
+            raise Refusal(NOT_READY)
+
+    def cuStreamSynchronize(self, stream):
+        self._wait_on_host(self.on_stream(stream))
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.wait_for(stream, self._event(event))
+
+    def cuEventCreate(self, flags):
+        event = next(self._handles)
+        self._events[event] = self._current(), set()
+        return event
+
+    def _event(self, event):
+        if self._events.get(event, (None,))[0] != self._current():
+            self.misuses.append("used an event of another context")
+            raise Refusal(INVALID_HANDLE)
+        return self._events[event][1]
+
+    def cuEventRecord(self, event, stream):
+        self._event(event)
+        self._events[event] = self.device(), self.on_stream(stream)
+
+    def cuCtxRecordEvent(self, context, event):
+        self._event(event)
+        self._break_captures()
+        self._events[event] = self.device(), {w for w in self.work if w.device == int(context) - 1}
+
+    def cuCtxWaitEvent(self, context, event):
+        self._break_captures()
+        for work in self._event(event):
+            work.barred = True
+
+    def cuEventQuery(self, event):
+        if not all(work.done for work in self._event(event)):
+            raise Refusal(NOT_READY)
+
+    def cuEventSynchronize(self, event):
+        self._wait_on_host(self._event(event))
+
+    # Memory.
+
+    def cuMemGetInfo(self):
+        return self.cards[self._current()].free_bytes(), CARD_BYTES
+
+    def cuMemAlloc(self, nbytes):
+        self._current()
+        return self.cu.CUdeviceptr(self.allocate(nbytes))
+
+    def cuMemAllocManaged(self, nbytes, flags):
+        ptr = self.cuMemAlloc(nbytes)
+        self.managed.add(int(ptr))
+        return ptr
+
+    def cuMemHostAlloc(self, nbytes, flags):
+        return self.host.allocate(nbytes)
+
+    def cuMemHostGetDevicePointer(self, ptr, flags):
+        return self.cu.CUdeviceptr(ptr)
+
+    def cuMemFree(self, ptr):
+        self.free(int(ptr))
+
+    def cuMemFreeHost(self, ptr):
+        self.free(int(ptr))
+
+    def cuDeviceGetDefaultMemPool(self, device):
+        return self.cu.CUmemoryPool(device + 1)
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        pass
+
+    def cuMemPoolGetAttribute(self, pool, attribute):
+        cache = self.pools[int(pool) - 1]
+        if "RESERVED" in attribute.name:
+            return cache.reserved
+        return cache.most_used if "HIGH" in attribute.name else cache.used
+
+    def cuMemPoolTrimTo(self, pool, keep):
+        self.pools[int(pool) - 1].trim()
+
+    def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
+        ptr = self.pools[int(pool) - 1].take_or_trim(nbytes)
+        self.pool_blocks[ptr] = int(pool) - 1, nbytes
+        self.note_taken(ptr, stream)
+        return ptr
+
+    def cuMemFreeAsync(self, ptr, stream):
+        if ptr not in self.pool_blocks:
+            self.misuses.append(f"freed {ptr:#x} twice")
+            raise Refusal(INVALID_VALUE)
+        device, nbytes = self.pool_blocks.pop(ptr)
+        self.note_freed(ptr, stream)
+        self.pools[device].give(ptr, nbytes)
+
+    def note_freed(self, ptr, stream):
+        self._freed_behind[ptr] = self.on_stream(stream)
+
+    def note_taken(self, ptr, stream):
+        self.wait_for(stream, self._freed_behind.pop(ptr, set()))
+
+    def _find(self, ptr):
+        for device, space in enumerate((*self.cards, self.host)):
+            if extent := space.around(int(ptr)):
+                return device, *extent
+        return None
+
+    def cuPointerGetAttributes(self, count, attributes, ptr):
+        device, start, nbytes = self._find(ptr) or (None, 0, 0)
+        on_host, managed = device == len(self.cards), start in self.managed
+        values = {
+            "MEMORY_TYPE": 0 if device is None else 1 if on_host else 2,
+            "IS_MANAGED": managed,
+            "DEVICE_ORDINAL": 0 if on_host else device or 0,
+            "RANGE_START_ADDR": start,
+            "RANGE_SIZE": nbytes,
+            "IS_LEGACY_CUDA_IPC_CAPABLE": not (managed or on_host or start in self.pool_blocks),
+        }
+        return [values[a.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for a in attributes]
+
+    def cuMemGetAddressRange(self, ptr):
+        return self._find(ptr)[1:]
+
+    def cuIpcGetMemHandle(self, ptr):
+        return self.cu.CUipcMemHandle()
+
+    def cuMemsetD8(self, ptr, value, nbytes, stream=0):
+        ctypes.memset(int(ptr), value, nbytes)
+
+    def cuMemcpy(self, dst, src, nbytes, stream=0):
+        ctypes.memmove(int(dst), int(src), nbytes)
+
+    cuMemsetD8Async = cuMemsetD8
+    cuMemcpyAsync = cuMemcpyHtoD = cuMemcpyDtoH = cuMemcpyDtoD = cuMemcpy
+    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpy
+
+    def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
+        if (self._find(dst)[0], self._find(src)[0]) != (int(dst_context) - 1, int(src_context) - 1):
+            raise Refusal(INVALID_VALUE)
+        self.cuMemcpy(dst, src, nbytes)
+
+    # Graphs. One is a handle for the graph itself or for an executable made from it.
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return mode
+
+    def cuStreamBeginCapture(self, stream, mode):
+        graph = self.captures[int(stream)] = next(self._handles)
+        self._graphs[graph] = {"broken": False, "users": 1, "destructors": []}
+
+    def cuStreamIsCapturing(self, stream):
+        if int(stream) <= 1 and any(map(self._blocks, self.captures)):
+            raise Refusal(CAPTURE_IMPLICIT)
+        return int(int(stream) in self.captures)
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return self.cuStreamIsCapturing(stream), 0, self.captures.get(int(stream))
+
+    def cuStreamEndCapture(self, stream):
+        graph = self.captures.pop(int(stream))
+        if self._graphs[graph]["broken"]:
+            self.cuGraphDestroy(graph)
+            raise Refusal(CAPTURE_INVALIDATED)
+        return graph
+
+    def cuUserObjectCreate(self, argument, destructor, references, flags):
+        return functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(destructor)), argument)
+
+    def cuGraphRetainUserObject(self, graph, destructor, count, flags):
+        self._graphs[graph]["destructors"].append(destructor)
+
+    def cuGraphInstantiate(self, graph, flags):
+        self._graphs[graph]["users"] += 1
+        return graph
+
+    def cuGraphLaunch(self, graph, stream):
+        assert self._graphs[graph]["users"]
+
+    def cuGraphDestroy(self, graph):
+        state = self._graphs[graph]
+        state["users"] -= 1
+        for destructor in state["destructors"] if not state["users"] else ():
+            destructor()
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+
+_NO_RESULT = {"cuInit", "cuEventQuery", "cuStreamQuery"}

@@ -1,0 +1,81 @@
+"""What the fake driver keeps: memory, queued work, and caches of freed memory."""
+
+import ctypes
+import mmap
+from collections import defaultdict
+from dataclasses import dataclass
+
+
+class Space:
+    """Addresses backed by host memory. The lowest free one is handed out first."""
+
+    def __init__(self, nbytes):
+        self._backing = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._backing))
+        self.nbytes = nbytes
+        self.taken = {}
+
+    def allocate(self, nbytes):
+        ptr = self.start
+        for start, size in sorted(self.taken.copy().items()):
+            if start - ptr >= nbytes:
+                break
+            ptr = start + size + -size % 256
+        if ptr + nbytes > self.start + self.nbytes:
+            raise MemoryError
+        self.taken[ptr] = nbytes
+        return ptr
+
+    def free_bytes(self):
+        return self.nbytes - sum(self.taken.copy().values())
+
+    def around(self, ptr):
+        return next(((s, n) for s, n in self.taken.copy().items() if s <= ptr < s + n), None)
+
+
+@dataclass(eq=False)
+class Work:
+    device: int
+    stream: int
+    ptr: int
+    nbytes: int
+    done: bool = False
+    barred: bool = False  # all later work in the context is ordered after it
+
+
+class Cache:
+    """A pool that reuses a freed block of the same size at once."""
+
+    def __init__(self, allocate, free):
+        self._allocate, self._free = allocate, free
+        self.idle = defaultdict(list)
+        self.reserved = self.used = self.most_used = 0
+
+    def take(self, nbytes, shelf=None, limit=0):
+        if stack := self.idle.get((shelf, nbytes)):
+            ptr = stack.pop()
+        else:
+            if limit and self.reserved + nbytes > limit:
+                raise MemoryError
+            ptr = self._allocate(nbytes)
+            self.reserved += nbytes
+        self.used += nbytes
+        self.most_used = max(self.most_used, self.used)
+        return ptr
+
+    def take_or_trim(self, *args):
+        try:
+            return self.take(*args)
+        except MemoryError:
+            self.trim()
+            return self.take(*args)
+
+    def give(self, ptr, nbytes, shelf=None):
+        self.used -= nbytes
+        self.idle[shelf, nbytes].append(ptr)
+
+    def trim(self):
+        for (_, nbytes), stack in list(self.idle.items()):
+            while stack:
+                self.reserved -= nbytes
+                self._free(stack.pop(), nbytes)

@@ -1,0 +1,128 @@
+"""Eight threads allocate, fill, check and free under a tight limit. Run by `python dev.py soak`."""
+
+import argparse
+import gc
+import random
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import psutil
+
+import bridges
+from tests.support import KIB, MIB, POOLS, address, allocate, numba_cuda
+
+THREADS, LIMIT, HOLD_LIMIT = 8, 256 * MIB, 8 * MIB
+LIBRARIES = "numba", "helper", "cupy", "rmm", "cuda.core"
+KERNELS = """
+extern "C" __global__ void fill(unsigned *words, long long count, unsigned value) {
+    for (long long i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256)
+        words[i] = value;
+}
+extern "C" __global__ void check(unsigned *words, long long count, unsigned value, int *wrong) {
+    for (long long i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256)
+        if (words[i] != value) atomicAdd(wrong, 1);
+}"""
+
+
+def size(rng):
+    kind = rng.random()
+    if kind < 0.7:
+        return rng.choice([256, 4 * KIB, 64 * KIB])
+    return 4 * rng.randrange(1, 256 * KIB if kind < 0.99 else 12 * MIB)
+
+
+class Soak:
+    def __init__(self, name, safe):
+        import cupy
+        import rmm
+
+        rmm.set_logging_level(rmm.level_enum.off)  # it logs each refusal, and there are many
+        self.cupy, self.cuda = cupy, numba_cuda()
+        self.pool = bridges.install(name, limit=LIMIT, hold_limit=HOLD_LIMIT, stream_safe=safe)
+        module = cupy.RawModule(code=KERNELS)
+        self.fill, self.check = map(module.get_function, ("fill", "check"))
+        self.wrong = self.cuda.mapped_array(1, np.uint32)  # outside the pool
+        self.wrong[0] = 0
+        self.streams = [cupy.cuda.Stream(non_blocking=index % 2) for index in range(THREADS)]
+        self.streams.append(cupy.cuda.Stream.null)
+        self.live, self.refusals = [], []
+        self.pool.on_out_of_memory(lambda nbytes: self.retire())
+        gc.freeze()  # recovery collects garbage, and would spend its time on the libraries
+
+    def launch(self, kernel, array, nbytes, value, stream, *more):
+        arguments = np.uint64(address(array)), np.int64(nbytes // 4), np.uint32(value), *more
+        kernel((min(64, nbytes // 4096 + 1),), (256,), arguments, stream=stream)
+
+    def retire(self):
+        """Queue the check of the oldest array, and drop it with that still to run."""
+        try:
+            entry = self.live.pop(0)
+        except IndexError:
+            return False
+        self.launch(self.check, *entry, np.uint64(self.wrong.gpu_data.device_pointer_value))
+        return True
+
+    def work(self, seed, count):
+        self.cuda.current_context()
+        rng, made = random.Random(seed), 0
+        while made < count:
+            library, nbytes, stream = rng.choice(LIBRARIES), size(rng), rng.choice(self.streams)
+            try:
+                array = allocate(library, nbytes)
+            except MemoryError:
+                self.refusals.append(threading.get_ident())
+                continue
+            if library == "rmm":
+                array = bridges.to_numba(array, stream=stream)
+            made, value = made + 1, rng.getrandbits(32)
+            self.launch(self.fill, array, nbytes, value, stream)
+            self.live.append((array, nbytes, value, stream))
+            del array
+            if len(self.live) > 100:
+                self.retire()
+
+    def phase(self, number, count):
+        """Returns the process's memory afterwards."""
+        with ThreadPoolExecutor(THREADS) as threads:
+            seeds = range(number * THREADS, (number + 1) * THREADS)
+            list(threads.map(self.work, seeds, [count // THREADS] * THREADS))
+        while self.retire():
+            pass
+        self.cuda.synchronize()
+        bridges.trim()
+        return psutil.Process().memory_info().rss
+
+
+def soak(name, count, safe):
+    run, began = Soak(name, safe), time.monotonic()
+    warm, *_, last = [run.phase(number, count // 4) for number in range(4)]
+    wrong, live = int(run.wrong[0]), bridges.snapshot().live_bytes
+    print(
+        f"{name}: {count:,} allocations in {time.monotonic() - began:.0f} s, {wrong} wrong values, "
+        f"{len(run.refusals)} refused, {live} bytes live, "
+        f"host memory {(last - warm) / MIB:+.1f} MiB after the first quarter",
+        flush=True,
+    )
+    return not wrong and not live and last - warm < 32 * MIB
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--allocations", type=int, default=1_040_000, help="over all pools")
+    parser.add_argument("--unsafe", action="store_true", help="the twin, which should fail")
+    arguments = parser.parse_args()
+    # The direct pool waits for the device at every free, so it gets a small share.
+    shares = [1 if name == "direct" else 17 for name in POOLS]
+    counts = [arguments.allocations * share // sum(shares) // 32 * 32 for share in shares]
+    with ProcessPoolExecutor(len(POOLS), get_context("spawn"), max_tasks_per_child=1) as processes:
+        return not all(
+            list(processes.map(soak, POOLS, counts, [not arguments.unsafe] * len(POOLS)))
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,85 @@
+"""What tests on either driver share. `BRIDGES_TEST_DRIVER` says which one a process is on."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import bridges
+
+ROOT = Path(__file__).parent.parent
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+POOLS = ("cupy", "rmm", "driver", "direct")
+CACHING_POOLS = POOLS[:3]
+FAKE = os.environ.get("BRIDGES_TEST_DRIVER") == "fake"
+MLIR = os.environ.get("BRIDGES_TEST_NUMBA") == "mlir"
+NUMBA = "numba-cuda-mlir" if MLIR else "numba"
+IMPORT_CUDA = "from numba_cuda_mlir import cuda" if MLIR else "from numba import cuda"
+ACTIVATE = "import tests.fake; fake = tests.fake.activate()" if FAKE else "fake = None"
+
+
+def numba_cuda():
+    return importlib.import_module("numba_cuda_mlir.cuda" if MLIR else "numba.cuda")
+
+
+def run(*arguments, env=None, cwd=None, timeout=240):
+    """Run Python in a new process, away from the checkout unless that is where bridges is."""
+    paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(ROOT)]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **(env or {})}
+    command = [sys.executable, "-P", *map(str, arguments)]
+    return subprocess.run(
+        command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+
+
+def script(code, **env):
+    """Run `code` on this process's kind of driver. It must exit with 0 and a silent stderr."""
+    code = textwrap.dedent(code).replace("from numba import cuda", IMPORT_CUDA)
+    quiet = {"NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS": "0"}
+    done = run("-c", f"{ACTIVATE}\n{code}", env=quiet | env)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
+
+
+def allocate(library, nbytes):
+    """`nbytes` through one library's ordinary call."""
+    if library == "numba":
+        return numba_cuda().device_array(nbytes, np.uint8)
+    if library == "helper":
+        return bridges.device_array(nbytes, np.uint8)
+    if library == "cupy":
+        return importlib.import_module("cupy").ndarray(nbytes, np.uint8)
+    if library == "rmm":
+        rmm = importlib.import_module("rmm")
+        return rmm.DeviceBuffer(size=nbytes, mr=rmm.mr.get_current_device_resource())
+    device = importlib.import_module("cuda.core").Device()
+    device.set_current()
+    return device.allocate(nbytes, stream=getattr(device, "default_stream", None))
+
+
+LIBRARIES = ("numba", "helper", "cupy", "rmm", "cuda.core")
+
+
+def address(thing):
+    if hasattr(thing, "device_ctypes_pointer"):
+        return thing.device_ctypes_pointer.value
+    if hasattr(thing, "data_ptr"):
+        return thing.data_ptr()
+    if hasattr(thing, "handle"):
+        return int(thing.handle)
+    return getattr(thing, "data", thing).ptr
+
+
+def fill(thing, value, nbytes):
+    bridges.memory.memset(address(thing), value, nbytes)
+
+
+def contents(thing, nbytes):
+    """The distinct values among its first `nbytes` bytes."""
+    host = np.empty(nbytes, np.uint8)
+    bridges.memory.memcpy(host.ctypes.data, thing if type(thing) is int else address(thing), nbytes)
+    return set(np.flatnonzero(np.bincount(host)).tolist())

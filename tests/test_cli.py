@@ -1,0 +1,113 @@
+"""The `bridges` command."""
+
+import re
+
+import cupy
+import pytest
+
+import bridges
+from bridges._insight import checkup
+from tests.support import ACTIVATE, run
+
+
+def command(*arguments, **options):
+    code = f"{ACTIVATE}\nimport runpy; runpy.run_module('bridges', run_name='__main__')"
+    return run("-c", code, *arguments, **options)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "beside.py").write_text("SIZE = 3 << 20")
+    (tmp_path / "my <b>job.py").write_text(
+        "import os, sys, cupy, beside\n"
+        "array = cupy.empty(beside.SIZE, 'u1')\n"
+        "print(__name__, sys.argv)\n"
+        "os.chdir('/')\n"
+        "exec(sys.argv[1])\n"
+    )
+    return tmp_path
+
+
+def test_run_passes_arguments_and_writes_one_file(folder):
+    options = "--pool", "Driver", "--limit", "1 GB", "--report", "out.html"
+    done = command("run", *options, "my <b>job.py", "pass", "--limit", "--", "-h", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "__main__ ['my <b>job.py', 'pass', '--limit', '--', '-h']\n"
+    assert "driver pool" in done.stderr and "limit 953.7 MiB" in done.stderr
+    assert re.search(r"my <b>job.py:2 \| cupy +\| 3.0 MiB", done.stderr)
+    page = (folder / "out.html").read_text()
+    assert "my &lt;b&gt;job.py:2" in page and "<b>" not in page
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "message"),
+    [("sys.exit(7)", 7, ""), ("sys.exit('why')", 1, "why"), ("1 / 0", 1, "ZeroDivisionError")],
+)
+def test_run_keeps_the_exit_code(folder, ending, code, message):
+    done = command("run", "my <b>job.py", ending, cwd=folder)
+    assert done.returncode == code and message in done.stderr and "Peak: 3.0 MiB" in done.stderr
+    assert "runpy" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "no script"),
+        (["--limit", "8", "beside.py"], "ambiguous"),
+        (["--pool", "best", "beside.py"], "choose from"),
+        (["--report", "no/such/out.html", "beside.py"], "folder that exists"),
+        (["--report", "beside.py", "my <b>job.py"], "overwrite"),
+    ],
+)
+def test_run_refuses_bad_input_before_the_script_starts(folder, arguments, message):
+    done = command("run", *arguments, cwd=folder)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+    assert (folder / "beside.py").read_text() == "SIZE = 3 << 20"
+
+
+@pytest.mark.parametrize("name", ["demo", "doctor", "bench"])
+def test_without_a_gpu_commands_say_what_is_missing(name):
+    done = run("-m", "bridges", name, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 1 and "NVIDIA driver" in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+GOOD = {"numpy": "2.4.6", "numba-cuda": "0.30.4", "cuda-bindings": "13.3.1", "cupy-cuda13x": "14.2"}
+
+
+@pytest.mark.parametrize(
+    ("more", "driver", "failed"),
+    [
+        ({}, 13, []),
+        ({"numpy": "2.5.0rc1"}, 13, ["NumPy with numba-cuda"]),
+        ({"cupy": "14.2.0"}, 13, ["one CuPy"]),
+        ({"rmm-cu12": "26.10.0"}, 13, ["one CUDA version"]),
+        ({"bridges": "3.4"}, 13, ["package name"]),
+        ({}, 12, ["driver and packages"]),
+    ],
+)
+def test_the_doctor_knows_the_bad_mixes(more, driver, failed):
+    checks = [c for c in checkup.check_packages(GOOD | more, driver) if c.verdict == checkup.FAILED]
+    assert [check.what for check in checks] == failed and all(check.fix for check in checks)
+
+
+def test_the_doctor_sees_that_cupy_has_left():
+    bridges.install("driver")
+    cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
+    (check,) = [check for check in checkup.check_libraries() if check.verdict == checkup.FAILED]
+    assert check.what == "cupy" and "has left" in check.found
+
+
+@pytest.mark.gpu
+def test_the_doctor_makes_a_round_trip_on_each_pool():
+    done = command("doctor")
+    assert done.returncode == 0 and done.stdout.count("round trip through Numba and CuPy") == 4, (
+        done
+    )
+
+
+@pytest.mark.gpu
+def test_the_demo_matches_numpy():
+    done = command("demo")
+    assert done.returncode == 0 and done.stdout.count("| yes") == 2, done

@@ -1,0 +1,100 @@
+"""Resets, fork and exit, each under live arrays, slices and cycles."""
+
+import pytest
+
+from tests.support import POOLS, script
+
+LITTER = """
+    import gc, os, sys, bridges, cupy, rmm
+    from numba import cuda
+    from tests.support import LIBRARIES, address, allocate, contents, fill
+    cuda.current_context()
+    pool = bridges.install({name!r})
+
+    def twenty(value, libraries=LIBRARIES):
+        arrays = [allocate(libraries[index % len(libraries)], 4096) for index in range(20)]
+        for array in arrays:
+            fill(array, value, 4096)
+        return arrays
+
+    twenty(0)
+    old = twenty(1)
+    cycle = [old[0][8:], bridges.to_numba(old[2])[8:], bridges.to_cupy(old[3])]
+    cycle += cycle, cuda.pinned_array(9)
+"""
+
+
+@pytest.fixture(params=POOLS)
+def after_litter(request):
+    return lambda code: script(LITTER.format(name=request.param) + code)
+
+
+def test_exit_is_silent(after_litter):
+    assert after_litter("""
+    import atexit, threading
+    atexit.register(lambda: print(len(twenty(2))))
+    threading.Thread(target=lambda held=twenty(3): threading.Event().wait(), daemon=True).start()
+    """) == "20\n"  # fmt: skip
+
+
+def test_a_context_reset_harms_neither_old_arrays_nor_new(after_litter):
+    after_litter("""
+    cuda.current_context().reset()
+    new = twenty(2)
+    assert all(contents(array, 4096) == {1} for array in old)
+    del old, cycle
+    gc.collect()
+    bridges.trim()
+    newer = twenty(3)
+    assert all(contents(array, 4096) == {2} for array in new)
+    """)
+
+
+def test_work_goes_on_after_close(after_litter):
+    after_litter("""
+    cuda.close()
+    cuda.current_context()
+    ours = "numba", "helper", "cupy", "rmm"
+    new = twenty(2, ours)
+    del old, cycle
+    gc.collect()
+    bridges.trim()
+    newer = twenty(3, ours)
+    assert len({address(array) for array in new + newer}) == 40
+    assert all(contents(array, 4096) == {2} for array in new)
+    assert cuda.pinned_array(9).fill(1) is None
+    assert not fake or not fake.misuses, fake.misuses
+    """)
+
+
+def test_after_close_a_users_rmm_pool_gives_a_clear_error():
+    script("""
+        import pytest, rmm, bridges
+        from numba import cuda
+        rmm.reinitialize(pool_allocator=True, initial_pool_size=1 << 20)
+        bridges.install()
+        old = cuda.device_array(8)
+        cuda.close()
+        with pytest.raises(bridges.BridgesError, match=r"cuda.close.. destroyed.*reinitialize"):
+            cuda.device_array(8)
+        rmm.reinitialize(pool_allocator=True, initial_pool_size=1 << 20)
+        assert cuda.to_device([1, 2]).copy_to_host().sum() == 3
+    """)
+
+
+def test_a_forked_child_frees_nothing_and_cannot_allocate(after_litter):
+    after_litter("""
+    import warnings, pytest
+    warnings.simplefilter("ignore", DeprecationWarning)
+    natives = old[3::5], old[4::5]  # RMM and cuda.core free their own objects in C++
+    bridges._core.lifetime.leak(natives)
+    if not (child := os.fork()):
+        for library in ("helper", "cupy"):
+            with pytest.raises(RuntimeError, match="fork.*spawn"):
+                allocate(library, 4096)
+        del old, cycle
+        gc.collect()
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert all(contents(array, 4096) == {1} for array in old)
+    """)

@@ -1,0 +1,71 @@
+"""`no_gpu_leaks`, by nested pytest."""
+
+import pytest
+
+from tests.support import ACTIVATE, IMPORT_CUDA, run
+
+
+@pytest.fixture
+def nested(tmp_path):
+    def run_pytest(source):
+        (tmp_path / "conftest.py").write_text(ACTIVATE)
+        (tmp_path / "test_it.py").write_text(source)
+        return run("-m", "pytest", "-q", "-rfE", "-p", "bridges.pytest_plugin", cwd=tmp_path).stdout
+
+    return run_pytest
+
+
+def test_a_leak_fails_with_its_line(nested):
+    printed = nested("""import cupy, pytest, rmm, bridges
+cache = []
+def test_leaks(no_gpu_leaks):
+    cache.append(cupy.empty(1000, "u1"))
+def test_leaks_natively(no_gpu_leaks):
+    cache.append(rmm.DeviceBuffer(size=999, mr=rmm.mr.get_current_device_resource()))
+@pytest.fixture
+def data(no_gpu_leaks):
+    return cupy.empty(8)
+def test_is_clean(no_gpu_leaks, data):
+    local, cycle = cupy.empty(8), [cupy.empty(8)]
+    cycle.append(cycle)
+def test_fails_by_itself(no_gpu_leaks):
+    local = cupy.empty(8)
+    assert False, "its own failure"
+def test_the_pool_is_gone():
+    assert bridges.current_pool() is None
+""")
+    assert "3 failed, 2 passed" in printed
+    assert "test_it.py:4 | cupy" in printed and "1000 B" in printed and "999 B" in printed
+    assert "test_it.py:14 |" not in printed
+
+
+def test_it_costs_nothing_where_unused(nested):
+    assert "1 passed" in nested("""import sys
+def test_it():
+    ours = {name for name in sys.modules if name.startswith("bridges.")}
+    assert ours == {"bridges.errors", "bridges.pytest_plugin"}
+""")
+
+
+@pytest.mark.gpu
+def test_a_leak_inside_a_kernel_fails(nested):
+    printed = nested(f"""import numpy as np, bridges
+{IMPORT_CUDA}
+SOURCE = '''
+#include <nrt.cuh>
+extern "C" __device__ int forget(int *result) {{ *result = NRT_Allocate(64) != 0; return 0; }}
+'''
+def test_is_clean(no_gpu_leaks):
+    bridges.nrt.enable()
+    @cuda.jit
+    def kernel(out):
+        out[0] = np.ones(out.size).size
+    kernel[1, 1](cuda.device_array(1))
+def test_leaks(no_gpu_leaks):
+    forget = cuda.declare_device("forget", "int32()")
+    @cuda.jit(link=[cuda.CUSource(SOURCE, nrt=True)])
+    def kernel(out):
+        out[0] = forget()
+    kernel[1, 3](cuda.device_array(1))
+""")
+    assert "1 failed, 1 passed" in printed and "3 not freed" in printed, printed

@@ -1,0 +1,138 @@
+"""RMM's resources are adopted, and RMM's own calls go on working."""
+
+import pytest
+import rmm
+
+import bridges
+from bridges._core.driver import memory
+from tests.support import MIB, address, allocate, contents, fill, script
+
+
+def new_pool():
+    return rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), initial_pool_size=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "native"), [("cupy", 0), ("direct", 0), ("rmm", 1), ("driver", 1)]
+)
+def test_rmm_joins_natively_where_it_can(name, native):
+    pool = bridges.install(name)
+    buffer = allocate("rmm", MIB)
+    now = bridges.snapshot()
+    assert (now.live_bytes, now.native_bytes, len(pool.allocations)) == (
+        MIB,
+        native * MIB,
+        1 - native,
+    )
+    record = now.libraries["rmm"]
+    assert (record.shared, record.recovers, record.stream_safe) == (True, True, not native)
+    del buffer
+
+
+def test_our_own_pool_starts_small():
+    bridges.install("rmm")
+    array = allocate("numba", 1000)
+    assert bridges.snapshot().reserved_bytes <= MIB
+    del array
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_resource_is_used_with_its_adaptors(given):
+    counted = rmm.mr.StatisticsResourceAdaptor(new_pool())
+    if not given:
+        rmm.mr.set_current_device_resource(counted)
+    bridges.install(bridges.RmmPool(counted) if given else "auto")
+    arrays = [allocate(library, MIB) for library in ("numba", "cupy", "rmm")]
+    assert counted.allocation_counts.current_bytes == 3 * MIB
+    if not given:
+        assert rmm.mr.get_current_device_resource().allocation_counts.current_bytes == MIB
+    del arrays
+
+
+def test_managed_memory_is_adopted_or_refused():
+    rmm.reinitialize(managed_memory=True)
+    with pytest.raises(RuntimeError, match="ManagedMemoryResource.*would drop"):
+        bridges.install("cupy")
+    bridges.install()
+    assert all(
+        memory.locate(address(a)).host_visible
+        for a in [allocate("cupy", 99), allocate("numba", 99)]
+    )
+
+
+def test_a_cell_that_passes_the_current_resource_can_run_again(pool):
+    for _ in range(2):
+        bridges.install(bridges.RmmPool(rmm.mr.get_current_device_resource()))
+        assert address(allocate("numba", MIB))
+    with pytest.raises(TypeError, match="RMM memory resource"):
+        bridges.RmmPool("pool")
+
+
+def test_an_adaptor_put_on_after_install_still_shares(pool):
+    counted = rmm.mr.StatisticsResourceAdaptor(rmm.mr.get_current_device_resource())
+    rmm.mr.set_current_device_resource(counted)
+    allocate("rmm", MIB)
+    bridges.trim()
+    bridges.install()
+    buffer = allocate("rmm", MIB)
+    now = bridges.snapshot()
+    assert now.libraries["rmm"].shared
+    assert now.live_bytes == counted.allocation_counts.current_bytes == MIB
+    del buffer
+
+
+def test_a_resource_set_after_install_is_left_alone(pool):
+    theirs = new_pool()
+    rmm.mr.set_current_device_resource(theirs)
+    assert "has left" in bridges.snapshot().libraries["rmm"].reason
+    bridges.uninstall()
+    assert rmm.mr.get_current_device_resource() is theirs
+
+
+def test_reinitialize_under_live_arrays(pool):
+    old = [allocate(library, MIB) for library in ("numba", "cupy", "rmm")]
+    for array in old:
+        fill(array, 3, MIB)
+    rmm.reinitialize()
+    new = [allocate(library, MIB) for library in ("numba", "cupy", "rmm")]
+    for array in new:
+        fill(array, 4, MIB)
+    assert bridges.snapshot().live_bytes == 6 * MIB
+    assert all(contents(array, MIB) == {3} for array in old)
+
+
+def test_the_rmm_pool_follows_reinitialize():
+    bridges.install("rmm")
+    old = [allocate("numba", 1000) for _ in range(200)]
+    rmm.reinitialize(managed_memory=True)
+    del old
+    assert all(
+        memory.locate(address(a)).host_visible
+        for a in [allocate("numba", 1000), allocate("rmm", 9)]
+    )
+
+
+def test_another_pool_says_when_reinitialize_takes_rmm_away():
+    bridges.install("cupy")
+    with pytest.warns(RuntimeWarning, match=r'install\("rmm"\)'):
+        rmm.reinitialize(pool_allocator=True, initial_pool_size=MIB)
+    assert not bridges.snapshot().libraries["rmm"].shared
+
+
+@pytest.mark.gpu
+def test_a_figure_that_the_resource_cannot_know_is_none():
+    bridges.install(bridges.RmmPool(rmm.mr.CudaAsyncMemoryResource()))
+    array = allocate("numba", MIB)
+    assert bridges.snapshot().reserved_bytes is None and bridges.trim() is None
+    del array
+
+
+@pytest.mark.gpu
+def test_rmms_log_is_complete_at_exit(tmp_path):
+    script(f"""
+        import cupy, rmm, bridges
+        rmm.reinitialize(logging=True, log_file_name={str(tmp_path / "log.csv")!r})
+        bridges.install()
+        array = cupy.empty(12345, "u1")
+    """)
+    assert ",12345," in (tmp_path / "log.dev0.csv").read_text()
