@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import wrapt
 
 from bridges import _foreign
 from bridges._clients import libraries, session
@@ -35,8 +36,10 @@ def _load_numba() -> Arrays:
         raise StateError("Numba's simulator is on (NUMBA_ENABLE_CUDASIM), and has no GPU memory")
     numba = flavour.preferred()
     session.watch()
-    _arrays = Arrays(numba)
-    return _arrays
+    _arrays = arrays = Arrays(numba)
+    if numba.name != flavour.NUMBA:  # once numba-cuda is here, only its arrays suit both
+        wrapt.register_post_import_hook(lambda _: _load_numba(), "numba.cuda")
+    return arrays
 
 
 def _load_cupy() -> Any:
@@ -167,10 +170,10 @@ def _other_to_numba(arrays: Arrays, array: Any, stream: Any) -> Any:
 
 
 def _keep(it: _foreign.Described, nbytes: int) -> tuple[object, int]:
-    pointer = getattr(it.owner, "gpu_data", None)
+    pointer = getattr(getattr(it.owner, "gpu_data", None), "owner", None)
     if block := getattr(pointer, "_block", None):  # ours, so its free waits for a fence anyway
         return it.owner, block.device
-    return _foreign.lend(it.owner, it.ptr, nbytes)
+    return _foreign.lend(it.owner, it.ptr, nbytes and max(nbytes, it.kept_bytes))
 
 
 def to_cupy(array: Any, *, stream: Any = None) -> Any:

@@ -23,15 +23,20 @@ class Described(NamedTuple):
     dtype: np.dtype[Any]
     owner: object
     stream: int | None  # that has work pending on it; None if that is ordered already
+    kept_bytes: int  # of the whole buffer that it is a part of, where that is known
 
 
 def describe(array: Any, consumer: int) -> Described:
     if getattr(array, "__cuda_ndarray__", False):
         # Not through Numba's own interface, which drops fields and gets broadcast strides wrong.
         ptr, stream = array.device_ctypes_pointer.value or 0, handle_of(array.stream)
-        return Described(ptr, array.shape, array.strides, array.dtype, array, stream or None)
+        kept = getattr(array.gpu_data.owner, "nbytes", None) or getattr(
+            array.gpu_data.owner, "size", 0
+        )
+        return Described(ptr, array.shape, array.strides, array.dtype, array, stream or None, kept)
     on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_ON_GPU
-    if on_gpu and not type(array).__module__.startswith("cupy"):
+    is_cupys = type(array).__module__ == "cupy"  # DLPack would refuse its datetimes and records
+    if on_gpu and not is_cupys:
         return _by_dlpack(array, consumer)
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
@@ -49,15 +54,17 @@ def describe(array: Any, consumer: int) -> Described:
     if dtype.kind == "V":
         dtype = np.dtype(getattr(array, "dtype", None) or interface.get("descr") or dtype)
     # cuDF changes a Series in place by giving it other buffers, so its present one is kept too.
-    owner = array, getattr(getattr(array, "_column", None), "data", None)
+    buffer = getattr(getattr(array, "_column", None), "data", None)
+    whole = array.data.mem if is_cupys else buffer
     strides = interface.get("strides")
     return Described(
         interface["data"][0] or 0,
         tuple(interface["shape"]),
         None if strides is None else tuple(strides),
         dtype,
-        owner,
+        (array, buffer),
         interface.get("stream") or 0,
+        getattr(whole, "size", 0),
     )
 
 
@@ -71,7 +78,8 @@ def _by_dlpack(array: Any, consumer: int) -> Described:
     strides = view.strides and tuple(step * dtype.itemsize for step in view.strides)
     # A tensor can be given other storage in place, so its present one is kept too.
     storage = array.untyped_storage() if hasattr(array, "untyped_storage") else None
-    return Described(view.ptr or 0, tuple(view.shape), strides, dtype, (view, array, storage), None)
+    owner, kept = (view, array, storage), 0 if storage is None else storage.nbytes()
+    return Described(view.ptr or 0, tuple(view.shape), strides, dtype, owner, None, kept)
 
 
 def lend(owner: object, ptr: int, nbytes: int) -> tuple[object, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import libraries
@@ -34,15 +35,14 @@ class _GraphBlock(Block):
             )
         self._drop()
 
-    def _drop(self) -> None:
+    def _drop(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         buffer, self._buffer = self._buffer, None
-        if buffer is None:
+        if buffer is None or exiting():
             return
         with contextlib.suppress(Exception):  # in a broken capture, which reports that itself
             if captures.ours_here() is self._capture:
                 buffer.close()
                 return
-        leak(buffer)  # collecting it would free it at once, under the graph
         self._pool._outlived.append((self._capture, buffer))
 
     def __del__(self) -> None:
@@ -125,6 +125,7 @@ class GraphPool:
         if not nbytes:
             return lane.unlisted(Block, 0, 0, library)
         buffer = self._resource.allocate(nbytes, stream=_core_stream(capture.handle))
+        leak(buffer)  # collecting it would free its memory at once, under the graph
         block = lane.unlisted(_GraphBlock, int(buffer.handle), nbytes, library)
         block._buffer, block._capture, block._pool = buffer, capture, self
         return block

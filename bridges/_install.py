@@ -79,10 +79,9 @@ def install(
         warnings.warn(f"bridges attached nothing: {_SIMULATOR}", RuntimeWarning, stacklevel=2)
         return active_pool()
     api.start()
-    with session.lock:
-        names: Any = session.wanted if libraries is _UNCHANGED else libraries
-        new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
-        session.switch(new, dataclasses.replace(session.options, **changes), names, strict=True)
+    names: Any = session.wanted if libraries is _UNCHANGED else libraries
+    new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
+    session.switch(new, dataclasses.replace(session.options, **changes), names, strict=True)
     return new
 
 

@@ -7,11 +7,9 @@ from typing import Any
 
 from bridges._clients import libraries, session
 from bridges._clients.numba.manager import NumbaManager
-from bridges._core import captures
-from bridges._core.driver import api
+from bridges._core.driver import api, graph
 from bridges._core.driver.context import gpus
 from bridges._core.lane import Usage
-from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
 from bridges._core.streams import LEGACY, Stream
 
@@ -31,7 +29,7 @@ class CupyPool(Pool):
 
         session.watch()
         super().__init__()
-        self._calls = client.unpatched
+        self._client, self._calls = client, client.unpatched
         self._allocator = client.users_allocator() if pool is None else None
         if self._allocator is cuda.malloc_managed:
             pool = cuda.MemoryPool(cuda.malloc_managed)
@@ -41,6 +39,7 @@ class CupyPool(Pool):
             raise TypeError(f"pool must be a cupy.cuda.MemoryPool, not {pool!r}")
         self._pool = pool
         self._after_reset: dict[int, Any] = {}
+        self._managed: set[int] = set()
         self._limits: dict[int, tuple[int, int]] = {}  # the user's, and the one that we set
         self._used_by_others: dict[int, int] = {}
         # CuPy keeps a free list for each stream. Ours are idle, so one list does for all.
@@ -65,13 +64,13 @@ class CupyPool(Pool):
         others = used - self._lanes[device].taken_bytes
         unshared = getattr(self._cuda.get_allocator(), "__self__", None) is pool
         if (unshared or others != self._used_by_others.get(device)) and stream is gpu.stream:
-            if captures.may_fence():
+            if not graph.is_capturing(0):
                 gpu.link(LEGACY, stream.handle)
                 self._used_by_others[device] = others
         return memory.ptr, memory
 
     def _trim(self, device: int) -> None:
-        self._calls.free_all_blocks(self._on(device))
+        self._client.free_idle(self._on(device))
 
     def _usage(self, device: int) -> Usage:
         pool = self._on(device)
@@ -87,14 +86,17 @@ class CupyPool(Pool):
         self._calls.set_limit(pool, ours)
         self._limits[device] = theirs, ours
 
-    def _lose(self, device: int) -> None:
-        pool = self._on(device)
-        if self._calls.total_bytes(pool):  # its free lists point into memory that is about to go
-            leak(pool)
-            managed = self._lanes[device].holding.host_visible
+    def _open(self, device: int) -> None:
+        if self._client.is_lost(self._on(device), device):
+            managed = device in self._managed
             allocator = self._cuda.malloc_managed if managed else None
             self._after_reset[device] = self._cuda.MemoryPool(allocator)
             self._limits.pop(device, None)
+
+    def _lose(self, device: int) -> None:
+        if self._lanes[device].holding.host_visible:
+            self._managed.add(device)
+        self._client.lose(self._on(device), device)
 
     def _draws_on(self, source: object) -> bool:
         if source is self._cuda.malloc_managed:

@@ -70,6 +70,10 @@ class DriverPool(Pool):
         figures = ("RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH")
         return Usage(*map(self._pools[device].read, figures))
 
+    def _restart_peak(self, device: int) -> None:
+        if "torch" not in sys.modules:  # its max_memory_allocated() reads the same mark
+            self._pools[device].restart_peak()
+
     def _open(self, device: int) -> None:
         self._pools[device] = StreamOrderedPool(device)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bridges._clients import session
@@ -17,7 +17,7 @@ from bridges._core.streams import LEGACY, Stream, as_stream, handle_of
 from bridges._graph_pool import GraphPool
 from bridges.errors import DriverError, StateError
 
-__all__ = ["Graph", "GraphPool", "capture"]
+__all__ = ["GraphPool", "capture"]
 
 
 class Graph:
@@ -50,8 +50,8 @@ class Graph:
                 with self._gpu.current():
                     graph.destroy(executable)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():
             with contextlib.suppress(DriverError):
                 self.close()
 
@@ -75,8 +75,8 @@ class Graph:
 def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Graph]:
     """Record the work queued on `stream` (by default a new one), to be replayed as one launch.
 
-    Inside, it is CuPy's current stream; give `graph.stream` to Numba's kernels. Every block that
-    is live at any time during the capture stays out of reuse until the graph is closed or
+    Inside, it is CuPy's current stream; give `graph.stream` to Numba's kernels. Every block of
+    the pool's that is live during the capture stays out of reuse until the graph is closed or
     collected, and its last replay has finished. With `pool`, the arrays that this thread makes
     inside are in the graph's own memory.
     """

@@ -8,15 +8,19 @@ import pytest
 
 __all__ = ["no_gpu_leaks"]
 
+_RUNNING = pytest.StashKey[bool]()
+
 
 @pytest.fixture
-def no_gpu_leaks() -> Iterator[None]:
+def no_gpu_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
     """Fail the test if it leaves GPU memory allocated, and name the lines that allocated it.
 
     What its fixtures allocate is not counted. With no pool installed, one is for this test.
     """
     import bridges
 
+    if request.node.stash.get(_RUNNING, False):
+        pytest.fail("no_gpu_leaks must be asked for before the test starts", pytrace=False)
     ours = bridges.current_pool() is None
     if ours:
         bridges.install()
@@ -29,6 +33,7 @@ def no_gpu_leaks() -> Iterator[None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if "no_gpu_leaks" not in getattr(item, "fixturenames", ()):
+        item.stash[_RUNNING] = True
         return (yield)
     from bridges._insight.leaks import LeakCheck
 

@@ -27,9 +27,17 @@ class _Source:
         if adopted is None:
             resource = mr.PoolMemoryResource(resource, initial_pool_size=0)
         self.resource = mr.StatisticsResourceAdaptor(resource)
+        self._base: int = self.resource.push_counters().current_bytes  # the top counters start here
 
     def used_bytes(self) -> int:
-        return int(self.resource.allocation_counts.current_bytes)
+        return self._base + int(self.resource.allocation_counts.current_bytes)
+
+    def most_used_bytes(self) -> int:
+        return self._base + int(self.resource.allocation_counts.peak_bytes)
+
+    def restart_peak(self) -> None:
+        self.resource.pop_counters()
+        self._base = self.resource.push_counters().current_bytes
 
 
 class RmmPool(Pool):
@@ -83,8 +91,11 @@ class RmmPool(Pool):
         return Usage(
             reserved=None if None in sizes else sum(filter(None, sizes)),
             used=sum(source.used_bytes() for source in sources),
-            most_used=sources[0].resource.allocation_counts.peak_bytes,
+            most_used=sources[0].most_used_bytes(),
         )
+
+    def _restart_peak(self, device: int) -> None:
+        self._sources[device].restart_peak()
 
     def _reserved(self, source: _Source) -> int | None:
         for resource in self._client.chain(source.resource):
@@ -129,6 +140,8 @@ class RmmPool(Pool):
     def _rmm_resource(self, device: int) -> Any:
         if self._sources[device].adopted is not self._wanted(device):
             self._renew(device)
+        if self._limits.get(device) and self._earlier[device]:
+            return None  # the limiting adaptor does not know of the earlier buffers
         return self._sources[device].resource
 
     def _renew(self, device: int) -> None:

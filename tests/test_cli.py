@@ -66,6 +66,26 @@ def test_run_refuses_bad_input_before_the_script_starts(folder, arguments, messa
     assert (folder / "beside.py").read_text() == "SIZE = 3 << 20"
 
 
+def test_run_starts_cuda_late_and_waits_for_threads(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, sys, threading, time\n"
+        "assert not sys.modules['bridges._core.driver.api'].device_count\n"
+        "import cupy\n"
+        "os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n"
+        "threading.Thread(target=lambda: (time.sleep(0.3), cupy.empty(1 << 20, 'u1'))).start()\n"
+        "sys.stdout.close()\n"
+    )
+    done = command("run", "job.py", cwd=tmp_path)
+    assert done.returncode == 0 and "Peak: 1.0 MiB" in done.stderr and "too late" in done.stderr
+
+
+@pytest.mark.fake
+def test_run_keeps_the_exit_code_after_a_kernels_fault(folder):
+    fault = "sys.modules['tests.fake'].activate().failure = lambda name: 700; sys.exit(7)"
+    done = command("run", "my <b>job.py", fault, cwd=folder)
+    assert done.returncode == 7 and "my <b>job.py:2" in done.stderr
+
+
 @pytest.mark.parametrize("name", ["demo", "doctor", "bench"])
 def test_without_a_gpu_commands_say_what_is_missing(name):
     done = run("-m", "bridges", name, env={"CUDA_VISIBLE_DEVICES": ""})
@@ -80,7 +100,9 @@ GOOD = {"numpy": "2.4.6", "numba-cuda": "0.30.4", "cuda-bindings": "13.3.1", "cu
     ("more", "driver", "failed"),
     [
         ({}, 13, []),
-        ({"numpy": "2.5.0rc1"}, 13, ["NumPy with numba-cuda"]),
+        ({"numpy": "2.5.2"}, 13, ["numpy"]),
+        ({"numba-cuda": "0.20.0"}, 13, ["numba-cuda"]),
+        ({"cupy-cuda11x": "13.0"}, 13, ["one CuPy", "one CUDA version"]),
         ({"cupy": "14.2.0"}, 13, ["one CuPy"]),
         ({"rmm-cu12": "26.10.0"}, 13, ["one CUDA version"]),
         ({"bridges": "3.4"}, 13, ["package name"]),

@@ -220,3 +220,20 @@ def test_an_earlier_pool_and_cupys_cache_are_emptied():
     bridges.install("direct")
     del middle  # into the RMM pool
     assert allocate("numba", nbytes) is not None
+
+
+def test_a_limit_set_late_binds_rmm_too(pool):
+    kept = allocate("numba", 200 * MIB)
+    bridges.install(limit=LIMIT)
+    with pytest.raises(MemoryError, match="limit"):
+        allocate("rmm", 200 * MIB)
+    del kept
+
+
+def test_a_request_past_cupys_own_limit_skips_the_callbacks():
+    calls = []
+    bridges.install("cupy").on_out_of_memory(calls.append)
+    cupy.get_default_memory_pool().set_limit(size=MIB)
+    with pytest.raises(MemoryError, match="whole limit"):
+        allocate("numba", 2 * MIB)
+    assert not calls

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import bridges
@@ -98,3 +99,28 @@ def test_memory_with_no_name_is_still_listed():
     assert [(h.nbytes, "no name" in h.name) for h in bridges.holders()] == [(MIB, True)]
     bridges.memory.free(ptr)
     assert str(bridges.holders()) == "Nothing holds GPU memory"
+
+
+def test_long_keys_long_chains_odd_classes_and_garbage():
+    class Unhashable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    odd, chain = [Unhashable("Odd", (), {})()], [allocate("cupy", MIB)]
+    layers = {"encoder.layers.0.self_attention.weight": allocate("cupy", 2 * MIB)}
+    for _ in range(500):
+        chain = [chain]
+    garbage = [allocate("cupy", 3 * MIB)]
+    garbage.append(garbage)
+    del garbage
+    first, second = (holder.name for holder in bridges.holders())
+    assert first == f"layers[{next(iter(layers))!r}]" and odd
+    assert second.startswith("chain[0][0]") and len(second) < 240
+
+
+@pytest.mark.parametrize("name", ["cupy", "rmm"])
+def test_rmms_memory_with_no_name_is_not_nothing(name):
+    bridges.install(name)
+    hidden = np.empty(1, object)  # the collector does not see into these
+    hidden[0] = allocate("rmm", MIB)
+    assert [holder[:2] for holder in bridges.holders()] == [("(no name, not attributed)", MIB)]

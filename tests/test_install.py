@@ -236,3 +236,42 @@ def test_under_the_simulator_nothing_is_attached():
         print(tracker, bridges.snapshot())
     """
     assert run("-c", code, env={"NUMBA_ENABLE_CUDASIM": "1"}).stderr == ""
+
+
+def test_a_limit_does_not_outlast_its_pool():
+    bridges.install("cupy", limit="100MiB")
+    allocate("cupy", MIB)
+    bridges.install("driver", limit=None)
+    assert bridges.snapshot().limit_bytes is None and allocate("cupy", 200 * MIB) is not None
+
+
+def test_a_rollback_keeps_rmm_under_the_users_adaptor():
+    bridges.install("cupy")
+    counted = rmm.mr.StatisticsResourceAdaptor(rmm.mr.get_current_device_resource())
+    rmm.mr.set_current_device_resource(counted)
+    with pytest.raises(RuntimeError, match="would drop"):
+        bridges.install("driver")
+    assert "rmm" in shared()
+
+
+def test_managed_memory_through_rmms_cupy_allocator_is_not_dropped():
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    rmm.reinitialize(managed_memory=True)
+    cupy.cuda.set_allocator(rmm_cupy_allocator)
+    with pytest.raises(RuntimeError, match=r'install\("rmm"\)'):
+        bridges.install("cupy", libraries=["cupy"])
+
+
+def test_install_does_not_deadlock_with_an_import_in_another_thread():
+    script("""
+        import sys, threading, time, bridges
+        bridges.install("driver")
+        importer = threading.Thread(target=__import__, args=["cupy"])
+        importer.start()
+        while "cupy" not in sys.modules:
+            time.sleep(0.001)
+        bridges.install("cupy")
+        importer.join()
+        assert bridges.snapshot().libraries["cupy"].shared
+    """)

@@ -63,6 +63,23 @@ def test_the_cell_magic_and_the_drain_after_each_cell():
     assert plain(cells[3]) == "Cell In[5], line 3\n"
 
 
+def test_free_after_the_user_has_taken_the_underscore():
+    box = "class Box:\n    def __init__(self, n):\n        self.a = cupy.empty(n * MIB, 'u1')\n"
+    cells = outputs(
+        f"{box}Box(5)",
+        "_ = Box(2)",
+        "_",
+        "1",
+        "2",
+        "3",
+        "%%gpumem\nBox(1);",
+        "%gpumem free",
+        "_.a.size",
+    )
+    assert "Freed 5.0 MiB" in plain(cells[7]) and plain(cells[8]) == "2097152"
+    assert len(cells[6]) == 1
+
+
 NOTEBOOKS = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.cudf] * ("cudf" in path.stem))
     for path in sorted(ROOT.glob("notebooks/*.ipynb"))

@@ -98,3 +98,37 @@ def test_a_forked_child_frees_nothing_and_cannot_allocate(after_litter):
     assert os.waitpid(child, 0)[1] == 0
     assert all(contents(array, 4096) == {1} for array in old)
     """)
+
+
+@pytest.mark.parametrize("name", ["cupy", "direct"])
+def test_old_arrays_of_every_age_cannot_free_new_ones_after_close(name):
+    script(f"""
+        import gc, bridges, cupy, rmm
+        from numba import cuda
+        from tests.support import address, allocate, contents, fill
+        cuda.current_context()
+        old = [allocate(library, 1 << 21) for library in ("numba", "cupy")]
+        bridges.install({name!r})
+        old += [allocate("rmm", 1 << 21) for _ in range(3)]
+        cuda.close()
+        cuda.current_context()
+        new = [allocate("rmm", 1 << 21) for _ in range(8)]
+        del old
+        gc.collect()
+        bridges.install()
+        cupy.get_default_memory_pool().free_all_blocks()
+        new += [allocate("numba", 1 << 21) for _ in range(8)]
+        for value, array in enumerate(new):
+            fill(array, value, 4096)
+        assert [contents(array, 4096) for array in new] == [{{value}} for value in range(16)]
+    """)
+
+
+def test_exit_is_silent_when_a_traceback_keeps_our_modules():
+    script("""
+        import sys, builtins, bridges, cupy
+        early = cupy.ndarray(8)
+        bridges.install("cupy")
+        builtins.kept = dict(sys.modules), bridges.device_array(8), bridges.to_numba(early)
+        sys.modules["cupy"].kept = builtins.kept
+    """)

@@ -163,3 +163,10 @@ def test_the_host_cannot_overwrite_a_copy_in_flight():
         memory.free_host(ptr)
     stream.synchronize()
     assert [contents(target, 4096) for target in targets] == [{value} for value in range(30)]
+
+
+def test_freed_memory_is_not_written(caching_pool):
+    ptr = memory.malloc(1024)
+    memory.free(ptr)
+    with pytest.raises(ValueError, match="has been freed"):
+        memory.memset(ptr + 8, 1, 8)

@@ -29,7 +29,8 @@ def test_kernels_allocate_also_after_a_reset(name):
         KERNEL.format(name=name)
         + """
     counts = bridges.nrt.stats()
-    assert counts.alloc == counts.free > 0 and counts.mi_alloc == counts.mi_free > 0
+    assert (counts.alloc, counts.mi_alloc) == (counts.free, counts.mi_free), counts
+    assert counts.mi_alloc or "mlir" in cuda.__name__  # whose arrays do not go through the runtime
     assert counts.leaked == 0 and bridges.snapshot().nrt == counts
     assert "device heap" in str(bridges.snapshot())
     with pytest.raises(RuntimeError, match="too late"):

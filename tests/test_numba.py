@@ -192,3 +192,24 @@ def test_numpy_arguments_of_a_kernel_come_from_the_pool(pool, cuda):
     assert (host == 2 * np.arange(1 << 16)).all()
     now = bridges.snapshot()
     assert (now.peak_bytes, now.live_bytes) == (host.nbytes, 0)
+
+
+def test_an_arrays_memory_size_is_not_its_slabs(caching_pool, cuda):
+    allocate("numba", 2 * MIB)
+    caching_pool._lanes[0].holding.drain()
+    array = cuda.device_array(100)[10:]
+    assert cuda.cudadrv.driver.device_memory_size(array) == 720
+
+
+@pytest.mark.mlir
+def test_the_helpers_arrays_suit_the_successor_after_numba_cuda_arrives():
+    script("""
+        import bridges, numba_cuda_mlir.cuda
+        from numba_cuda_mlir.numba_cuda.typing.typeof import typeof
+        bridges.install("driver")
+        alone = bridges.device_array(3)
+        import numba.cuda
+        beside = bridges.device_array(3)
+        assert type(beside) is numba.cuda.devicearray.DeviceNDArray is not type(alone)
+        assert typeof(beside) == typeof(alone)
+    """)

@@ -31,10 +31,14 @@ def test_is_clean(no_gpu_leaks, data):
 def test_fails_by_itself(no_gpu_leaks):
     local = cupy.empty(8)
     assert False, "its own failure"
+def test_asks_too_late(request):
+    request.getfixturevalue("no_gpu_leaks")
+def test_leaves_the_pool(no_gpu_leaks):
+    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
 def test_the_pool_is_gone():
     assert bridges.current_pool() is None
 """)
-    assert "3 failed, 2 passed" in printed
+    assert "5 failed, 2 passed" in printed and "cache[0]" in printed
     assert "test_it.py:4 | cupy" in printed and "1000 B" in printed and "999 B" in printed
     assert "test_it.py:14 |" not in printed
 

@@ -119,3 +119,24 @@ def test_misuse_is_explained():
         pass
     with pytest.raises(RuntimeError, match="with bridges.track"):
         bridges.track().peak_bytes  # noqa: B018
+
+
+@pytest.mark.parametrize("name", ["rmm", "driver"])
+def test_a_native_peak_counts_after_a_higher_one(name):
+    bridges.install(name)
+    allocate("rmm", 100 * MIB)
+    with bridges.track() as outer:
+        allocate("rmm", 50 * MIB)
+        with bridges.track() as inner:
+            allocate("rmm", 10 * MIB)
+    peaks = bridges.snapshot().peak_bytes, outer.peak_bytes, inner.peak_bytes
+    assert peaks == (100 * MIB, 50 * MIB, 10 * MIB)
+
+
+def test_it_outlives_the_working_directory(tmp_path, monkeypatch):
+    bridges.install("cupy")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with bridges.track() as t:
+        cupy.empty(1)
+    assert t.peak_lines[0].line.endswith(here(-1))

@@ -148,3 +148,23 @@ def test_an_object_with_only_dlpack(convert):
         __dlpack__=source.__dlpack__, __dlpack_device__=source.__dlpack_device__
     )
     assert (bridges.to_cupy(convert(thing)) == source).all()
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_small_slice_does_not_hide_a_large_parent_from_the_hold_limit(ours):
+    parents = [allocate("numba", 20 * MIB) for _ in range(4)] if not ours else None
+    bridges.install("cupy", hold_limit="16MiB")
+    parents = parents or [allocate("numba", 20 * MIB) for _ in range(4)]
+    pointers = [weakref.ref(parent.gpu_data.view(0).owner) for parent in parents]
+    while parents:
+        bridges.to_cupy(parents.pop()[:10])
+    assert not any(pointer() for pointer in pointers)
+
+
+def test_odd_strides_are_exported_truly_or_refused():
+    bridges.install("cupy")
+    source = cupy.ndarray((4, 6), np.float32)
+    broadcast = bridges.to_numba(VIEWS["broadcast"](source))
+    assert broadcast.__cuda_array_interface__["strides"] == (0, 4)
+    with pytest.raises(NotImplementedError, match="slice before"):
+        bridges.to_numba(source[::-1])[1:]

@@ -3,17 +3,53 @@
 from __future__ import annotations
 
 import argparse
-import runpy
+import contextlib
+import os
 import sys
-import traceback
-from html import escape
+import threading
+import types
 from pathlib import Path
-from typing import Any
+
+import wrapt
 
 from bridges import _install
-from bridges._insight import html, plot, tables, text
-from bridges._insight.records import Trace
-from bridges._insight.tracking import track
+from bridges._clients import session, torch
+from bridges._clients.libraries import LIBRARIES, plain
+from bridges._insight import html, tables, text
+from bridges._insight.tracking import Tracker, track
+from bridges.driver_pool import DriverPool
+from bridges.errors import DriverError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_TOO_LATE = (
+    f"The script changed {_VISIBLE} after it had imported a GPU library. Under bridges run that is "
+    "too late for this process: set it before the imports, or outside the script."
+)
+
+
+class _Session:
+    """Installs when the script first imports a GPU library, so that what it does first still works.
+
+    Choosing devices through the environment is one such thing, and forking is another.
+    """
+
+    def __init__(self, pool: str, limit: str | None) -> None:
+        _install.checked_options(pool, limit)
+        self._pool, self._limit = pool, limit
+        self.tracker: Tracker | None = None
+        self.visible_devices: str | None = None
+        self._begun = False
+        session.watch()
+        if plain(pool) == "driver":
+            torch.prepare(DriverPool())
+        for library in LIBRARIES.values():
+            wrapt.register_post_import_hook(self._begin, library.module)
+
+    def _begin(self, _: object) -> None:
+        if not self._begun:
+            self._begun, self.visible_devices = True, os.environ.get(_VISIBLE)
+            _install.install(self._pool, limit=self._limit)
+            self.tracker = track().__enter__()
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -22,22 +58,43 @@ def main(arguments: argparse.Namespace) -> int:
     report = arguments.report and Path(arguments.report).expanduser().absolute()
     try:
         _check_paths(Path(argv[0]), report)
-        _install.install(arguments.pool, limit=arguments.limit)
+        bridge = _Session(arguments.pool, arguments.limit)
     except ValueError as error:
         print(f"bridges run: {error}", file=sys.stderr)
         return 2
-    sys.argv = argv
+    sys.argv, process = argv, os.getpid()
     sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-    with track() as tracker:
-        code, _variables = _execute(argv[0])  # kept, so that the summary shows what was live
-    trace = tracker._trace()
-    parts = [t for now in _install.snapshots() for t in tables.snapshot(now)]
-    parts += tables.trace(trace)
-    sys.stdout.flush()
-    print(f"\n{text.render(parts)}", file=sys.stderr)
-    if report:
-        _write(report, " ".join(argv), parts, trace)
+    code = _execute(Path(argv[0]).absolute())
+    if os.getpid() == process:
+        try:
+            _summarize(bridge, " ".join(argv), report)
+        except Exception as error:  # the script's exit code still stands
+            _say(f"bridges run: the summary failed: {error}")
     return code
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(ValueError):  # the script has closed it
+        sys.stdout.flush()
+    print(message, file=sys.__stderr__)
+
+
+def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
+    parts, picture = [tables.Table("The script put no GPU library on the pool.")], ""
+    if bridge.tracker is not None:
+        bridge.tracker.__exit__()
+        trace, parts = bridge.tracker._trace(), []
+        with contextlib.suppress(DriverError):  # after a kernel's fault, only the trace is left
+            parts += [table for now in _install.snapshots() for table in tables.snapshot(now)]
+        parts += tables.trace(trace)
+        if os.environ.get(_VISIBLE) != bridge.visible_devices:
+            parts.append(tables.Table(_TOO_LATE))
+        picture = html.timeline(trace) if report else ""
+    _say(f"\n{text.render(parts)}")
+    if report:
+        page = html.page(f"GPU memory of {command}", html.render(parts) + picture)
+        report.write_text(page, encoding="utf-8", errors="backslashreplace")
+        _say(f"\nReport: {text.printable(str(report))}")
 
 
 def _check_paths(script: Path, report: Path | None) -> None:
@@ -52,29 +109,21 @@ def _check_paths(script: Path, report: Path | None) -> None:
         raise ValueError(f"--report would overwrite the script {str(report)!r}; name an .html file")
 
 
-def _execute(script: str) -> tuple[int, Any]:
-    """The exit code that Python would give, and whatever holds the script's variables."""
+def _execute(script: Path) -> int:
+    """Run it as Python would: as `__main__` for good, and until its threads have ended."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(script)
     try:
-        return 0, runpy.run_path(script, run_name="__main__")
+        try:
+            exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(module))
+            code = 0
+        except (Exception, KeyboardInterrupt) as error:
+            error.__traceback__ = frames = error.__traceback__ and error.__traceback__.tb_next
+            sys.excepthook(type(error), error, frames)
+            code = 130 if isinstance(error, KeyboardInterrupt) else 1
     except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0, stop
-        print(stop.code, file=sys.stderr)
-        return 1, stop
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1, error
-
-
-def _write(report: Path, command: str, parts: list[tables.Table], trace: Trace) -> None:
-    picture = html.picture(plot.png_base64(trace)) if plot.available() else escape(plot.HOW_TO_GET)
-    page = html.page(f"GPU memory of {command}", html.render(parts) + picture)
-    try:
-        report.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:  # the script's exit code still stands
-        print(f"bridges run: the report was not written: {error}", file=sys.stderr)
-    else:
-        print(f"\nReport: {text.printable(str(report))}", file=sys.stderr)
+        code = stop.code or 0 if isinstance(stop.code, int | None) else 1
+        if not isinstance(stop.code, int | None):
+            _say(str(stop.code))
+    threading._shutdown()  # type: ignore[attr-defined]  # also ends executors that were left open
+    return code

@@ -11,7 +11,7 @@ from cuda.core import Buffer, Device, DeviceMemoryResource, MemoryResource
 from cuda.core.graph import GraphBuilder
 
 from bridges._clients import patches
-from bridges._core.block import Block
+from bridges._core.by_address import ByAddress
 from bridges._core.client import Client, outside, through_us
 from bridges._core.driver import api
 from bridges._core.pool import Pool
@@ -26,16 +26,15 @@ class PoolResource(MemoryResource):
 
     def __init__(self, pool: Pool, device: int) -> None:
         self._pool, self._device = pool, device
-        self._blocks: dict[int, Block] = {}
+        self._blocks = ByAddress()
 
     def allocate(self, size: int, *, stream: Any = None) -> Any:
         block = self._pool._lanes[self._device].take(size, "cuda.core", as_stream(stream))
-        self._blocks[block.ptr] = block
+        self._blocks.add(block)
         return Buffer.from_handle(block.ptr, block.nbytes, mr=self, stream=stream)
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
-        if block := self._blocks.pop(int(ptr), None):
-            block._drop()
+        self._blocks.drop(int(ptr))
 
     @property
     def device_id(self) -> int:

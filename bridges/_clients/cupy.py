@@ -11,10 +11,12 @@ import cupy
 
 from bridges._clients import patches
 from bridges._core import captures
-from bridges._core.client import Client, outside, through_us
+from bridges._core.client import Client, may_replace_rmm, outside, through_us
 from bridges._core.driver import api
 from bridges._core.driver.api import current_device
+from bridges._core.driver.context import gpus
 from bridges._core.lane import Lane
+from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
 from bridges._core.snapshot import LibraryRecord
 from bridges.errors import StateError
@@ -64,6 +66,26 @@ def pool_behind(allocator: Any) -> Any:
     return owner if isinstance(owner, MemoryPool) else None
 
 
+def is_lost(memory_pool: Any, device: int) -> bool:
+    return (memory_pool, device) in _lost
+
+
+def free_idle(memory_pool: Any) -> None:
+    if not is_lost(memory_pool, current_device()):
+        unpatched.free_all_blocks(memory_pool)
+
+
+def lose(memory_pool: Any, device: int) -> None:
+    """The device is about to be reset. What the pool has out would come back as stale addresses."""
+    free_idle(memory_pool)
+    if unpatched.total_bytes(memory_pool):
+        leak(memory_pool)
+        _lost.append((memory_pool, device))
+
+
+_lost: list[tuple[Any, int]] = []
+
+
 class CupyClient(Client):
     before: Any = None
     _ours: Any = None
@@ -71,15 +93,18 @@ class CupyClient(Client):
     def attach(self, pool: Pool) -> None:
         theirs = users_allocator()
         behind = pool_behind(theirs)
+        is_rmms = getattr(theirs, "__module__", "") == "rmm.allocators.cupy"
         if not (
             behind is cupy.get_default_memory_pool()
-            or getattr(theirs, "__module__", "") == "rmm.allocators.cupy"
+            or (is_rmms and may_replace_rmm(pool))
             or any(map(pool._draws_on, (theirs, getattr(theirs, "__self__", None))))
+            or is_lost(behind, current_device())
         ):
-            adopt = 'Use install("cupy") to share that pool; or leave' if behind else "Leave"
+            share = 'install("rmm")' if is_rmms else behind and "install(CupyPool(that_pool))"
             raise StateError(
-                f"CuPy's allocator was set to {theirs!r}, which the {pool._name} pool would drop. "
-                f'{adopt} "cupy" out of libraries=; or first call '
+                f"CuPy's allocator was set to {theirs!r}, which this {pool._name} pool would drop. "
+                + (f"Use {share} to share its memory; or leave" if share else "Leave")
+                + ' "cupy" out of libraries=; or first call '
                 "cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)."
             )
         ours = self._ours or _allocator_for(pool)
@@ -90,8 +115,8 @@ class CupyClient(Client):
         self.before, self._ours = theirs, ours
         for name in _POOL_CALLS:
             patches.replace(MemoryPool, name, _truthful(name))
-        if behind is not None and not pool._draws_on(behind):
-            self._let_go_of(behind)
+        if behind and not pool._draws_on(behind) and api.has_context(current_device()):
+            free_idle(behind)  # nothing will allocate from it again
 
     def detach(self) -> None:
         for name in _POOL_CALLS:
@@ -99,8 +124,11 @@ class CupyClient(Client):
         if self._ours is not None and cupy.cuda.get_allocator() is self._ours:
             cupy.cuda.set_allocator(self.before)
         self._ours = None
-        for lane in tuple(self.pool._lanes.values() if self.pool else ()):
-            lane.library_limit = None
+        pool, self.pool = self.pool, None
+        for lane in tuple(pool._lanes.values() if pool else ()):
+            if lane.library_limit is not None:
+                lane.library_limit = None
+                lane.configure()
 
     def status(self, pool: Pool, device: int) -> LibraryRecord:
         allocator = cupy.cuda.get_allocator()
@@ -114,17 +142,20 @@ class CupyClient(Client):
             lane.library_limit = default.get_limit() or None
             lane.configure()
 
+    def forget(self, device: int) -> None:
+        with gpus[device].current():
+            for memory_pool in _own_pools():
+                lose(memory_pool, device)
+
     def empty_cache(self) -> None:
         cupy.fft.config.get_plan_cache().clear()
-        for memory_pool in (cupy.get_default_memory_pool(), pool_behind(users_allocator())):
-            if memory_pool is not None:
-                unpatched.free_all_blocks(memory_pool)
+        for memory_pool in _own_pools():
+            free_idle(memory_pool)
 
-    @staticmethod
-    def _let_go_of(memory_pool: Any) -> None:
-        """Nothing will allocate from it again, so what it has cached is only in the way."""
-        if api.has_context(current_device()) and not captures.paused():
-            unpatched.free_all_blocks(memory_pool)
+
+def _own_pools() -> list[Any]:
+    pools = cupy.get_default_memory_pool(), pool_behind(users_allocator())
+    return [memory_pool for memory_pool in pools if memory_pool is not None]
 
 
 def _truthful(name: str) -> Callable[..., Any]:
@@ -137,7 +168,8 @@ def _truthful(name: str) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def method(memory_pool: Any, *args: Any, **kwargs: Any) -> Any:
-        result, pool = original(memory_pool, *args, **kwargs), _client.pool
+        unsafe = name == "free_all_blocks" and is_lost(memory_pool, current_device())
+        result, pool = None if unsafe else original(memory_pool, *args, **kwargs), _client.pool
         lane = None if pool is None else pool._lanes.get(current_device())
         if lane is None:
             return result
@@ -149,7 +181,7 @@ def _truthful(name: str) -> Callable[..., Any]:
         elif name == "set_limit":
             _client.serve(lane)
         else:
-            return result + _correction(name, lane, supplies)
+            return (result or 0) + _correction(name, lane, supplies)
         return None
 
     return method

@@ -12,7 +12,7 @@ from typing import Any
 import rmm
 
 from bridges._core import recovery
-from bridges._core.block import Block
+from bridges._core.by_address import ByAddress
 from bridges._core.client import Client, outside, through_us
 from bridges._core.driver import api
 from bridges._core.lane import Lane
@@ -52,17 +52,16 @@ def can_change_resource(device: int) -> bool:
 
 
 def _callback_resource(pool: Pool, device: int) -> Any:
-    blocks: dict[int, Block] = {}
+    blocks = ByAddress()
 
     def allocate(nbytes: int, stream: Any) -> int:
         lane = pool._lanes[device]
         block = lane.take(nbytes, "rmm", None if lane.holding.safe else as_stream(stream))
-        blocks[block.ptr] = block
+        blocks.add(block)
         return block.ptr
 
     def deallocate(ptr: int, nbytes: int, stream: Any) -> None:
-        if block := blocks.pop(ptr, None):
-            block._drop()
+        blocks.drop(ptr)
 
     resource = rmm.mr.CallbackMemoryResource(allocate, deallocate)
     leak(resource)  # buffers in C++ point at the two functions without owning them
@@ -73,12 +72,21 @@ class RmmClient(Client):
     def __init__(self) -> None:
         self.before: dict[int, Any] = {}
         self.ours: dict[int, Any] = {}
+        self._serves: Pool | None = None  # the pool that `ours` draw on
         self._callbacks: dict[int, Any] = {}
         self._native: dict[int, Any] = {}  # the pool's resource inside `ours`
 
     def wrapped(self, device: int) -> bool:
+        """Whether the user has put an adaptor over our resource for the present pool."""
+        return self._serves is self.pool and self._is_upstream(device)
+
+    def _is_upstream(self, device: int) -> bool:
         _, *upstream = chain(rmm.mr.get_per_device_resource(device))
         return self.ours.get(device) in upstream
+
+    def would_lose(self, pool: Pool) -> bool:
+        theirs = (users_resource(d) for d in range(api.device_count) if not self.wrapped(d))
+        return any(resource is not None and not pool._draws_on(resource) for resource in theirs)
 
     def attach(self, pool: Pool) -> None:
         devices = [device for device in range(api.device_count) if not self.wrapped(device)]
@@ -90,6 +98,8 @@ class RmmClient(Client):
                     f'this {pool._name} pool would drop. Use install("rmm") to share it; '
                     'or leave "rmm" out of libraries=; or first call rmm.reinitialize().'
                 )
+        if self._serves is not pool:
+            self._serves, self._callbacks, self._native = pool, {}, {}
         for device in devices:
             current = rmm.mr.get_per_device_resource(device)
             if not is_ours(current):
@@ -100,11 +110,12 @@ class RmmClient(Client):
                 pool._lanes[device].announce()
 
     def detach(self) -> None:
-        for device, ours in self.ours.items():
-            if rmm.mr.get_per_device_resource(device) is ours:
+        # Under an adaptor of the user's, ours must stay, and is remembered in case we come back.
+        for device in [device for device in self.ours if not self._is_upstream(device)]:
+            if rmm.mr.get_per_device_resource(device) is self.ours[device]:
                 rmm.mr.set_per_device_resource(device, self.before[device])
-        for state in (self.before, self.ours, self._callbacks, self._native):
-            state.clear()
+            for state in (self.before, self.ours, self._callbacks, self._native):
+                state.pop(device, None)
 
     def status(self, pool: Pool, device: int) -> LibraryRecord:
         current = rmm.mr.get_per_device_resource(device)

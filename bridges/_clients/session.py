@@ -11,7 +11,7 @@ from types import ModuleType
 
 import wrapt
 
-from bridges._clients import libraries
+from bridges._clients import libraries, torch
 from bridges._clients.libraries import LIBRARIES
 from bridges._core import loans
 from bridges._core.client import awaited, clients
@@ -42,12 +42,8 @@ def watch() -> None:
         wrapt.register_post_import_hook(_take_back, module)
 
 
-def _client_module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{LIBRARIES[name].client}")
-
-
 def _on_import(name: str, _: ModuleType) -> None:
-    client = _client_module(name).make_client(name)
+    client = importlib.import_module(f"{__package__}.{LIBRARIES[name].client}").make_client(name)
     with lock:
         clients[name] = client
         awaited.discard(name)
@@ -69,6 +65,7 @@ def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, str
     """
     api.start()
     watch()
+    _import_named(new, names)
     with lock:
         old, old_options, old_names, options_before = pool, options, wanted, new._options
         try:
@@ -83,15 +80,30 @@ def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, str
             raise
         if old is not None and old is not new:
             stand_by(old)
+            for lane in tuple(new._lanes.values()):
+                lane.announce()  # the old pool's limit is now off the libraries' own pools
+
+
+def _import_named(new: Pool, names: frozenset[str] | None) -> None:
+    """Before we take our lock, since a thread that is importing takes it in a hook."""
+    try:
+        if names and "torch" in names:
+            torch.prepare(new)
+        for name in sorted(names or ()):
+            libraries.require(name)
+    finally:
+        torch.prepare(pool if _is_wanted("torch") else None)
 
 
 def ensure(kind: type[Pool]) -> Pool:
     """The installed pool if it is a `kind`, else a new one, installed."""
-    with lock:
-        if not isinstance(pool, kind):
-            switch(kind(), options, wanted, strict=False)
-        assert pool is not None
-        return pool
+    if not isinstance(pool, kind):
+        new = kind()
+        with lock:
+            if not isinstance(pool, kind):
+                switch(new, options, wanted, strict=False)
+    assert pool is not None
+    return pool
 
 
 def end() -> None:
@@ -112,9 +124,7 @@ def _attach_all(
     new._configure(new_options)
     _follow(new_options)
     wanted = names
-    _client_module("torch").prepare(new if _is_wanted("torch") else None)
-    for name in sorted(names or ()):
-        libraries.require(name)
+    torch.prepare(new if _is_wanted("torch") else None)
     pool = new
     awaited.clear()
     for name, library in LIBRARIES.items():
@@ -160,7 +170,7 @@ def _detach_all() -> None:
     awaited.clear()
     for name in tuple(clients):
         _detach(name, "")
-    _client_module("torch").prepare(None)
+    torch.prepare(None)
     _follow(Options())
 
 

@@ -8,8 +8,6 @@ if TYPE_CHECKING:
     from bridges._core.driver.graph import GraphLife
     from bridges._core.lane import Lane
 
-BATCH_BLOCKS = 128
-
 
 class Chunk:
     __slots__ = ("graphs", "handle", "nbytes", "ptr", "reusable")
@@ -61,6 +59,7 @@ class Block:
         chunk = self._chunk
         if chunk is None:
             return
+        # This can run while Python exits and clears our globals, so it needs none.
         # There is no call from here to the append, so no thread, signal or collection gets between.
         self._chunk = None
         lane = self._lane
@@ -72,7 +71,7 @@ class Block:
         if observers:
             for observer in observers.copy():
                 observer.freed(self, chunk)
-        if holding.pending_bytes >= holding.batch_bytes or len(holding.pending) >= BATCH_BLOCKS:
+        if holding.pending_bytes >= holding.batch_bytes or len(holding.pending) >= holding.most:
             holding.advance()
 
     _drop = release  # what finalizers call; it stays silent where a subclass's release does not

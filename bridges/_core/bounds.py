@@ -33,9 +33,16 @@ def _covering(tables: list[dict[int, Block]], start: int, ptr: int) -> Block | N
     return next((block for block in blocks if block and ptr < start + block.nbytes), None)
 
 
+def _is_held(ptr: int) -> bool:
+    chunks = (chunk for lane in list(lanes) for chunk in lane.holding.chunks())
+    return any(0 <= ptr - chunk.ptr < chunk.nbytes for chunk in chunks)
+
+
 def check(ptr: int, nbytes: int, where: Location, what: str) -> None:
     """Raise ValueError if `nbytes` from `ptr` run past the end of the allocation there."""
     block = block_around(ptr)
+    if block is None and _is_held(ptr):
+        raise ValueError(f"{what} is at {ptr:#x}, which has been freed")
     end = block.ptr + block.nbytes if block else where.end
     if ptr + nbytes > end:
         raise ValueError(

@@ -32,6 +32,10 @@ class Client:
         """How an attached library stands now."""
         raise NotImplementedError
 
+    def would_lose(self, pool: Pool) -> bool:
+        """Whether the user has given the library memory of its own that `pool` does not draw on."""
+        return False
+
     def serve(self, lane: Lane) -> None:
         """The pool has opened a device, or changed what it draws on there."""
 
@@ -62,6 +66,11 @@ def statuses(pool: Pool, device: int) -> dict[str, LibraryRecord]:
 
 
 NOT_IMPORTED = "not imported yet"
+
+
+def may_replace_rmm(pool: Pool) -> bool:
+    """Whether `pool` can stand in for RMM's allocators for CuPy and Numba, which cuDF sets."""
+    return "rmm" not in clients or not clients["rmm"].would_lose(pool)
 
 
 def outside(reason: str) -> LibraryRecord:

@@ -23,6 +23,7 @@ from bridges._core.driver.context import Event, Gpu, gpus
 from bridges._core.driver.graph import GraphLife
 from bridges.errors import DriverError
 
+BATCH_BLOCKS = 128
 _BATCHES_IN_LIMIT = 8
 # These bound the host memory that tiny chunks can take within the limit on bytes.
 _MOST_BATCHES, _MOST_IDLE_SIZES, _MOST_IDLE_OF_A_SIZE = 512, 256, 512
@@ -47,6 +48,7 @@ class Holding:
         self.host_visible = False  # a barrier orders the device alone, so these need the fence
         self.frozen = False  # CUDA is gone: nothing more is fenced or given back
         self.limit = self.batch_bytes = 0
+        self.most = BATCH_BLOCKS  # chunks in a batch
         # Anyone may append to `pending` and pop from a list in `idle`. All else needs `_lock`.
         self.pending: list[Chunk] = []
         self.pending_bytes = 0

@@ -45,6 +45,7 @@ class Lane:
         self.live_bytes = self.peak_bytes = 0
         # What the pool underneath counts as ours: live and held, rounded as it rounds.
         self.taken_bytes = self._most_taken = 0
+        self.peaks_since: dict[object, int] = {}
         self.limit: int | None = None
         self.library_limit: int | None = None  # CuPy's, while another pool serves CuPy
         self._located = False
@@ -249,6 +250,15 @@ class Lane:
         limits = (limit - in_use for limit in (self.limit, usage.limit) if limit is not None)
         return max(0, min(free, self.card_bytes, *limits))
 
+    def watch_peak(self, watcher: object) -> Snapshot:
+        """From now on, snapshots keep `peaks_since[watcher]` up with the native users' peak."""
+        now = self.snapshot(blocks=False)
+        with self.working():
+            self.pool._restart_peak(self.device)
+            self._most_taken, self._most_used_before = self.taken_bytes, self.usage().most_used or 0
+        self.peaks_since[watcher] = 0
+        return now
+
     def snapshot(self, *, blocks: bool = True) -> Snapshot:
         with self.working():
             usage, card_free = self.usage(), gpus[self.device].free_bytes()
@@ -259,6 +269,8 @@ class Lane:
         most_used = usage.most_used or 0
         native_peak = most_used if most_used > max(self._most_taken, self._most_used_before) else 0
         self.peak_bytes = max(self.peak_bytes, live, native_peak)
+        for watcher, peak in tuple(self.peaks_since.items()):
+            self.peaks_since[watcher] = max(peak, live, native_peak)
         return Snapshot(
             pool=self.pool._name,
             device=self.device,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bridges._core import captures
-from bridges._core.block import BATCH_BLOCKS, Chunk
+from bridges._core.block import Chunk
 from bridges._core.driver.context import gpus
 from bridges._core.holding import Holding, holdings
 from bridges._core.options import Options
@@ -55,12 +55,12 @@ class Loan:
         except AttributeError:  # __init__ failed
             return
         chunk.handle = self.owner
-        if captures.active:
+        if not holding.frozen and captures.active:
             self._pin()
         holding.pending_bytes += chunk.nbytes
         holding.pending.append(chunk)
         self._desk.out.discard(chunk)
-        if holding.pending_bytes >= holding.batch_bytes or len(holding.pending) >= BATCH_BLOCKS:
+        if holding.pending_bytes >= holding.batch_bytes or len(holding.pending) >= holding.most:
             holding.advance()
 
     def _pin(self) -> None:

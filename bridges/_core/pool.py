@@ -114,6 +114,9 @@ class Pool:
         """Return `(reserved, used)` in bytes, with None for what is not known."""
         return Usage()
 
+    def _restart_peak(self, device: int) -> None:
+        """Bring the high mark that `_usage` may give as a third figure down to what is used now."""
+
     def _open(self, device: int) -> None:
         """Prepare a device for its first use."""
 

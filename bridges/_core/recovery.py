@@ -37,6 +37,9 @@ def insist(lane: Lane, nbytes: int, library: str, attempt: Callable[[], Result])
         return attempt()
     except MemoryError:
         pass
+    with lane.working():
+        if nbytes > (lane.usage().limit or nbytes):  # one that the user set on the pool underneath
+            raise _error(lane, nbytes, library, hopeless=True)
     for _ in _remedies(lane, nbytes):
         with contextlib.suppress(MemoryError):
             return attempt()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -22,7 +24,8 @@ from bridges.errors import BridgesError
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 _SHOWN = "pool-bridges numpy numba numba-cuda numba-cuda-mlir cuda-bindings cuda-core torch".split()
-_BY_CUDA = {"cupy-cuda{}x", "rmm-cu{}", "cudf-cu{}"}
+_BUILD_FOR_CUDA = re.compile(r"(?:cupy-cuda|rmm-cu|cudf-cu)(\d\d)x?")
+_WHY = {"numpy": " (from 2.5 on, it breaks numba-cuda's compiler)"}
 _ROUND_TRIP_SECONDS = 300
 
 
@@ -78,19 +81,23 @@ def check_driver() -> Iterator[Check]:
 
 
 def check_packages(versions: Mapping[str, str], driver_major: int | None) -> Iterator[Check]:
-    majors = {
-        name.format(m): m for name in _BY_CUDA for m in (12, 13) if name.format(m) in versions
-    }
+    builds_for = {name: _BUILD_FOR_CUDA.fullmatch(name) for name in versions}
+    majors = {name: int(match[1]) for name, match in builds_for.items() if match}
     for name in ("cuda-bindings", "numba-cuda"):
         if name not in versions:
             yield Check(name, FAILED, "not installed", f"pip install {name}")
     if "cuda-bindings" in versions:
         majors["cuda-bindings"] = Version(versions["cuda-bindings"]).major
     shown = dict.fromkeys(name for name in (*_SHOWN, *sorted(majors)) if name in versions)
-    yield from (Check(name, OK, versions[name]) for name in shown)
-    if "numpy" in versions and Version(versions["numpy"]).release >= (2, 5):
-        found = f"NumPy {versions['numpy']} breaks numba-cuda's compiler"
-        yield Check("NumPy with numba-cuda", FAILED, found, 'pip install "numpy<2.5"')
+    needs = _needs()
+    for name in shown:
+        if name in needs and not needs[name].specifier.contains(versions[name], prereleases=True):
+            wanted = f"{name}{needs[name].specifier}"
+            yield Check(
+                name, FAILED, f"{versions[name]}{_WHY.get(name, '')}", f'pip install "{wanted}"'
+            )
+        else:
+            yield Check(name, OK, versions[name])
     builds = sorted(name for name in versions if name == "cupy" or name.startswith("cupy-cuda"))
     if len(builds) > 1:
         fix = f"pip uninstall {' '.join(builds)}, then install only one"
@@ -107,6 +114,13 @@ def check_packages(versions: Mapping[str, str], driver_major: int | None) -> Ite
     if "bridges" in versions:
         fix = "pip uninstall bridges pool-bridges, then install pool-bridges again"
         yield Check("package name", FAILED, 'the unrelated "bridges" package is installed', fix)
+
+
+def _needs() -> dict[str, Requirement]:
+    """The versions that we ask for."""
+    ours = metadata.distributions(name="pool-bridges")
+    needs = (Requirement(line) for distribution in ours for line in distribution.requires or ())
+    return {need.name: need for need in needs if need.specifier}
 
 
 def check_round_trip(pool: str) -> Check:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import sysconfig
@@ -10,6 +11,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from bridges._clients import session
+from bridges._core.client import clients
 from bridges._core.lane import record
 from bridges._core.recovery import lanes
 from bridges._core.snapshot import grouped
@@ -54,9 +57,11 @@ def holders() -> Holders:
     # In this order, so that a name which the user knows wins over one inside a library.
     for roots in (_variables(sys._getframe(1)), _outputs(), stored_tracebacks(), _modules(False)):
         search(roots)
-    if any(_nameless(set(memories))):  # the libraries are large, and seldom the answer
+    if _nameless(memories):  # the garbage and the libraries are large, and seldom the answer
+        gc.collect()
+    if _nameless(memories):
         search(_modules(True))
-    found = Holders(_nameless(set(memories)))
+    found = Holders(_nameless(memories))
     for key, memory in memories.items():
         first, *others = names[key]
         found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
@@ -111,8 +116,13 @@ def _outputs() -> Roots:
         history = shell.history_manager.output_hist
         yield from ((f"Out[{number}]", value) for number, value in list(history.items()))
         kept = set(map(id, history.values()))
-        recent = ((name, getattr(shell.displayhook, name)) for name in ("_", "__", "___"))
-        yield from ((name, value) for name, value in recent if id(value) not in kept)
+        yield from ((name, value) for name, value in recent_outputs(shell) if id(value) not in kept)
+
+
+def recent_outputs(shell: Any) -> list[tuple[str, Any]]:
+    """Once the user has assigned one of these names, IPython's two copies of each go apart."""
+    places = vars(shell.displayhook), shell.user_ns_hidden
+    return [(name, place.get(name)) for name in ("_", "__", "___") for place in places]
 
 
 def stored_tracebacks() -> Roots:
@@ -126,17 +136,30 @@ def stored_tracebacks() -> Roots:
 def _modules(installed: bool) -> Roots:
     for name, module in list(sys.modules.items()):
         variables = own_attributes(module)
-        if name.partition(".")[0] not in ("__main__", "bridges", "IPython", "ipykernel"):
+        passed_over = name.partition(".")[0] in ("bridges", "IPython", "ipykernel", "sys")
+        if not passed_over and module is not sys.modules["__main__"]:
             if _is_installed(str(variables.get("__file__") or "<frozen>")) == installed:
                 yield f"{name}.__dict__", dict(variables)
 
 
-def _nameless(named: set[int]) -> Iterator[Holder]:
-    # RMM's blocks belong to cuDF objects, which are counted by the sizes that they report.
+def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
     blocks = [block for lane in list(lanes) if lane.pool._on_card for block in lane.blocks()]
-    rest = tuple(record(b) for b in blocks if b.ptr not in named and b.library != "rmm")
+    rest = tuple(record(block) for block in blocks if block.ptr not in named)
+    pool, ours = session.pool, {block.ptr for block in blocks}
+    snapshots = (
+        [lane.snapshot(blocks=False) for lane in tuple(pool._lanes.values())] if pool else []
+    )
+    # cuDF's frames and native buffers do not say which memory is theirs, only how much.
+    natives = ["cudf", "rmm"] + ["torch"] * ("torch" in clients and clients["torch"].pool is pool)
+    claimed = sum(m.nbytes for m in named.values() if m.library in natives and m.key not in ours)
+    left = (
+        sum(block.nbytes for block in rest) + sum(s.native_bytes or 0 for s in snapshots) - claimed
+    )
+    found = []
     for group in grouped(rest):
-        where = f" from {group.line}" if group.line else ""
-        yield Holder(
-            f"({group.blocks:,} block(s){where} with no name)", group.nbytes, group.library
-        )
+        if group.library != "rmm" and group.nbytes <= left:
+            where = f" from {group.line}" if group.line else ""
+            name = f"({group.blocks:,} block(s){where} with no name)"
+            found.append(Holder(name, group.nbytes, group.library))
+            left -= group.nbytes
+    return found + [Holder("(no name, not attributed)", left, "native")] * (left > 0)

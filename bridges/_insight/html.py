@@ -7,7 +7,7 @@ from html import escape
 
 from bridges._core.sizes import pretty
 from bridges._core.snapshot import Snapshot
-from bridges._insight import tables
+from bridges._insight import plot, tables
 from bridges._insight.records import Trace
 
 _COLOURS = {
@@ -70,11 +70,12 @@ def trace(it: Trace) -> str:
     return render(tables.trace(it))
 
 
-def picture(png_base64: str) -> str:
-    source = f"data:image/png;base64,{png_base64}"
-    return (
-        f'<img alt="Live GPU memory over time" style="width:720px;max-width:100%" src="{source}">'
-    )
+def timeline(it: Trace) -> str:
+    if not plot.available():
+        return escape(plot.HOW_TO_GET)
+    source = f"data:image/png;base64,{plot.png_base64(it)}"
+    style = "width:720px;max-width:100%;margin-top:10px"
+    return f'<img alt="Live GPU memory over time" style="{style}" src="{source}">'
 
 
 def page(title: str, body: str) -> str:

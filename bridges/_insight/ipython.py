@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import gc
 import importlib
+import inspect
 import sys
 import traceback
 import types
+from collections.abc import Callable
 from typing import Any
 
 from bridges import _install
 from bridges._core import loans
 from bridges._core.recovery import lanes
 from bridges._core.sizes import pretty
-from bridges._insight import checkup, html, plot, tables, text, weighing
-from bridges._insight.holders import LAST_ERROR, holders, new_walk, stored_tracebacks
+from bridges._insight import checkup, html, tables, text, weighing
+from bridges._insight.holders import (
+    LAST_ERROR,
+    holders,
+    new_walk,
+    recent_outputs,
+    stored_tracebacks,
+)
 from bridges._insight.tracking import track
 from bridges._insight.walk import frame_locals
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _Report:
@@ -46,12 +57,18 @@ def load_ipython_extension(shell: Any) -> None:
         """
         word = line.partition("#")[0].strip().lower()
         if cell is not None and not word:
+            if shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)):
+                raise usage_error("%%gpumem cannot await; use `with bridges.track()` in the cell")
             return _run_cell(shell, cell, display)
         if cell is not None or word not in commands:
             raise usage_error(f"gpumem does not know {word!r}: see %gpumem?")
         return display(_Report(commands[word]()))
 
-    commands = {"": _overview, "free": lambda: _free(shell), "doctor": lambda: [checkup.table()]}
+    commands: dict[str, Callable[[], list[tables.Table]]] = {
+        "": _overview,
+        "free": lambda: _free(shell),
+        "doctor": lambda: [checkup.table()],
+    }
     if _install.current_pool() is None:
         _install.install()
     shell.register_magic_function(gpumem, "line_cell")
@@ -81,7 +98,8 @@ def _run_cell(shell: Any, cell: str, display: Any) -> Any:
     number = len(shell.history_manager.input_hist_raw) - 1
     filename = shell.compile.cache(source, number, raw_code=source)
     tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    shown = tree.body and not shell.displayhook.semicolon_at_end_of_expression(source)
+    last = tree.body.pop() if shown and isinstance(tree.body[-1], ast.Expr) else None
     tracker = track()
     try:
         with tracker:
@@ -92,8 +110,7 @@ def _run_cell(shell: Any, cell: str, display: Any) -> Any:
             return eval(value, shell.user_global_ns, shell.user_ns)
     finally:
         if (trace := tracker._final) is not None:
-            picture = html.picture(plot.png_base64(trace)) if plot.available() else plot.HOW_TO_GET
-            display(_Report(tables.trace(trace), picture))
+            display(_Report(tables.trace(trace), html.timeline(trace)))
 
 
 def _free(shell: Any) -> list[tables.Table]:
@@ -116,10 +133,11 @@ def _drop_outputs(shell: Any) -> list[str]:
     numbers = [number for number, value in list(history.items()) if _holds_gpu_memory(value)]
     for number in numbers:
         _unbind(shell, f"_{number}", history.pop(number))
-    for name in ("_", "__", "___"):
-        if _holds_gpu_memory(value := getattr(hook, name)):
+    for name, value in recent_outputs(shell):
+        if _holds_gpu_memory(value):
             _unbind(shell, name, value)
-            setattr(hook, name, "")
+            if getattr(hook, name) is value:
+                setattr(hook, name, "")
     if _holds_gpu_memory(getattr(shell.last_execution_result, "result", None)):
         shell.last_execution_result.result = None
     return [f"Out[{number}]" for number in numbers]
@@ -127,9 +145,12 @@ def _drop_outputs(shell: Any) -> list[str]:
 
 def _unbind(shell: Any, name: str, value: object) -> None:
     """Remove a name that IPython gave to an output, unless the user has reused it."""
-    for namespace in (shell.user_ns, shell.user_ns_hidden, vars(builtins)):
-        if namespace.get(name) is value:
-            del namespace[name]
+    if shell.user_ns_hidden.get(name) is value:
+        for namespace in (shell.user_ns, shell.user_ns_hidden):
+            if namespace.get(name) is value:
+                del namespace[name]
+    if vars(builtins).get(name) is value:
+        del vars(builtins)[name]
 
 
 def _drop_tracebacks(shell: Any) -> list[str]:
@@ -144,7 +165,9 @@ def _drop_tracebacks(shell: Any) -> list[str]:
     # IPython's formatters keep frames in caches of their own, so the frames are emptied too.
     for thing in stored:
         start = thing if isinstance(thing, types.TracebackType) else thing.__traceback__
-        traceback.clear_frames(start)
         for frame, _ in traceback.walk_tb(start):
-            frame_locals(frame)
+            if not frame.f_code.co_flags & _RESUMABLE:  # clearing one of those would end it
+                with contextlib.suppress(RuntimeError):  # still running
+                    frame.clear()
+                frame_locals(frame)
     return ["the stored traceback"]

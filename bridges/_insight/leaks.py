@@ -8,10 +8,18 @@ import gc
 from bridges._clients import session
 from bridges._clients.numba import flavour, heap
 from bridges._core import loans
-from bridges._core.client import clients
+from bridges._core.client import clients, statuses
+from bridges._core.driver import api
 from bridges._insight import tables, text
+from bridges._insight.holders import holders
 from bridges._insight.records import Trace
 from bridges._insight.tracking import track
+
+
+def departed() -> list[str]:
+    records = statuses(session.pool, api.current_device()) if session.pool else {}
+    attached = (name for name in records if name in clients and clients[name].pool)
+    return [f"{name}: {records[name].reason}" for name in attached if not records[name].shared]
 
 
 class LeakCheck:
@@ -31,7 +39,10 @@ class LeakCheck:
                     client.empty_cache()
                 loans.drain()
                 if trace := self._leaks():
-                    self.report = "GPU memory leaked. " + text.render([tables.survivors(trace)])
+                    parts = [tables.survivors(trace), *tables.holders(holders())]
+                    self.report = f"GPU memory leaked. {text.render(parts)}"
+            if error is None and not self.report and (gone := departed()):
+                self.report = "Leaks cannot be seen: " + "; ".join(gone)
         finally:
             self._tracker.__exit__()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import sys
 from pathlib import Path
 from types import FrameType
@@ -10,7 +10,8 @@ from typing import Any
 
 _NOT_THE_USERS = frozenset(
     "bridges contextlib cuda cudf cuml cupy cupy_backends cupyx dask functools numba "
-    "numba_cuda_mlir numpy pandas pylibcudf rmm torch IPython ipykernel tornado traitlets zmq".split()
+    "numba_cuda_mlir numpy pandas pylibcudf rmm torch "
+    "IPython ipykernel tornado traitlets zmq".split()
 )
 
 
@@ -40,5 +41,6 @@ def describe(frame: FrameType) -> str:
     filename, number = frame.f_code.co_filename, frame.f_lineno
     if cell := shell() and shell().compile.format_code_name(filename):
         return f"{' '.join(cell)}, line {number}"
-    inside = Path(filename).is_relative_to(os.getcwd())
-    return f"{os.path.relpath(filename) if inside else filename}:{number}"
+    with contextlib.suppress(OSError, ValueError):  # outside the working directory, or that is gone
+        filename = str(Path(filename).relative_to(Path.cwd()))
+    return f"{filename}:{number}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -13,7 +14,7 @@ from bridges._core.snapshot import Group, HeapStats, Snapshot
 from bridges._insight import html, plot, text
 from bridges._insight.recorder import Recorder
 from bridges._insight.records import Sample, Trace
-from bridges.errors import StateError
+from bridges.errors import DriverError, StateError
 
 
 class Tracker:
@@ -29,7 +30,7 @@ class Tracker:
             raise StateError("there is nothing to track: call bridges.install() first")
         if self._recorder is not None:
             raise StateError("this tracker is running already; call bridges.track() for another")
-        self._before = {lane: lane.snapshot(blocks=False) for lane in _lanes()}
+        self._before = {lane: lane.watch_peak(self) for lane in _lanes()}
         self._recorder, self._final = Recorder(_lanes()), None
         observers.append(self._recorder)
         return self
@@ -41,6 +42,8 @@ class Tracker:
             if self._recorder in observers:
                 observers.remove(self._recorder)
             self._recorder = None
+            for lane in self._before:
+                lane.peaks_since.pop(self, None)
 
     @property
     def peak_bytes(self) -> int:
@@ -85,21 +88,21 @@ class Tracker:
         if recorder is None:
             raise StateError("tracking has not begun: write `with bridges.track() as t:`")
         trace = recorder.trace()
-        for lane in _lanes():
-            trace = _with_unseen(trace, self._before.get(lane), lane.snapshot(blocks=False))
+        with contextlib.suppress(DriverError):  # after a kernel's fault, what we recorded stands
+            for lane in _lanes():
+                trace = self._with_unseen(trace, lane)
         return trace
 
-
-def _with_unseen(trace: Trace, before: Snapshot | None, after: Snapshot) -> Trace:
-    """Add what no observer hears of: native allocations and those inside kernels."""
-    change = after - before if before else after
-    new_peak = after.peak_bytes if before is None or after.peak_bytes > before.peak_bytes else 0
-    return dataclasses.replace(
-        trace,
-        peak_bytes=max(trace.peak_bytes, new_peak, after.live_bytes),
-        native_growth=trace.native_growth + (change.native_bytes or 0),
-        nrt=HeapStats.total([trace.nrt, change.nrt]),
-    )
+    def _with_unseen(self, trace: Trace, lane: Lane) -> Trace:
+        """Add what no observer hears of: native allocations and those inside kernels."""
+        after = lane.snapshot(blocks=False)
+        change = after - self._before[lane] if lane in self._before else after
+        return dataclasses.replace(
+            trace,
+            peak_bytes=max(trace.peak_bytes, lane.peaks_since.get(self, after.peak_bytes)),
+            native_growth=trace.native_growth + (change.native_bytes or 0),
+            nrt=HeapStats.total([trace.nrt, change.nrt]),
+        )
 
 
 def _lanes() -> list[Lane]:

@@ -11,6 +11,8 @@ import collections
 import contextlib
 import gc
 import inspect
+import itertools
+import re
 import reprlib
 import sys
 import types
@@ -19,6 +21,8 @@ from itertools import compress, repeat
 from operator import indexOf, not_
 from typing import Any
 
+from bridges._core.by_address import ByAddress
+from bridges._core.client import Client
 from bridges._core.holding import Holding
 from bridges._core.lane import Lane
 from bridges._core.pool import Pool
@@ -26,6 +30,11 @@ from bridges._insight import weighing
 from bridges._insight.recorder import Recorder
 
 _GROUP = 256
+# These list blocks, and own none.
+_OURS = frozenset(map(id, (Pool, Lane, Holding, Recorder, Client, ByAddress)))
+_ROOT = re.compile(r"(?:(?! -> |\.tb_|\.__traceback__|\.f_back).)*")
+_KEYS = reprlib.Repr()
+_KEYS.maxstring = _KEYS.maxother = 120
 _DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType
 
 
@@ -45,7 +54,9 @@ class Walk:
         walls = [sys.modules, *modules, *map(own_attributes, modules), *not_through]
         self._found_from: dict[int, list[Any] | None] = dict.fromkeys(map(id, walls))
         self._names: dict[int, str] = {}
-        self._stops: dict[type, bool] = {}
+        self._kinds: dict[int, type] = {}  # by id, since a class may be unhashable
+        self._stops: set[int] = set()
+        self._array_kinds: set[int] = set()
         self._parents: dict[int, dict[int, Any]] = {}
         self._steps: dict[int, dict[int, Any]] = {}
         self._asked: collections.Counter[int] = collections.Counter()
@@ -55,9 +66,10 @@ class Walk:
         """Each name that an array goes by. What an earlier search went through is passed over."""
         level = []
         for name, root in roots:
-            if weighing.scale_for(type(root)):
+            self._learn(type(root))
+            if id(type(root)) in self._array_kinds:
                 yield name, root
-            elif id(root) not in self._found_from and not self._stop_at(type(root)):
+            elif id(root) not in self._found_from and id(type(root)) not in self._stops:
                 self._found_from[id(root)], self._names[id(root)] = None, name
                 level.append(root)
         while level:
@@ -72,49 +84,48 @@ class Walk:
     def _expand(self, group: list[Any], below: list[Any]) -> bool:
         """Add the group's unseen children to `below`. True if any child is an array."""
         children = list(filter(gc.is_tracked, gc.get_referents(*group)))
-        stops = set(filter(self._stop_at, set(map(type, children))))
-        has_arrays = any(map(weighing.scale_for, stops))
-        if stops:
-            children = list(
-                compress(children, map(not_, map(stops.__contains__, map(type, children))))
-            )
+        kinds = _ids_of_types(children)
+        for kind in set(kinds).difference(self._kinds):
+            self._learn(type(children[kinds.index(kind)]))
+        if not self._stops.isdisjoint(kinds):
+            children = list(compress(children, map(not_, map(self._stops.__contains__, kinds))))
         seen, ids = self._found_from, list(map(id, children))
-        new = dict(
-            compress(zip(ids, children, strict=True), map(not_, map(seen.__contains__, ids)))
-        )
+        unseen = map(not_, map(seen.__contains__, ids))
+        new = dict(compress(zip(ids, children, strict=True), unseen))
         seen.update(zip(new, repeat(group)))
         below += new.values()
-        return has_arrays
+        return not self._array_kinds.isdisjoint(kinds)
 
-    def _stop_at(self, kind: type) -> bool:
-        if kind not in self._stops:
-            ours = issubclass(kind, Pool | Lane | Holding | Recorder)
-            self._stops[kind] = ours or weighing.scale_for(kind) is not None
-        return self._stops[kind]
+    def _learn(self, kind: type) -> None:
+        self._kinds[id(kind)] = kind
+        if weighing.scale_for(kind):
+            self._array_kinds.add(id(kind))
+        if id(kind) in self._array_kinds or any(base in _OURS for base in map(id, kind.__mro__)):
+            self._stops.add(id(kind))
 
     def _arrays_in(self, group: list[Any]) -> Iterator[tuple[str, Any]]:
-        kinds = {kind for kind, stop in self._stops.items() if stop and weighing.scale_for(kind)}
         for parent in group:
             children = gc.get_referents(parent)
-            for child in compress(children, map(kinds.__contains__, map(type, children))):
-                yield self._name(parent, child), child
+            are_arrays = map(self._array_kinds.__contains__, _ids_of_types(children))
+            for child in compress(children, are_arrays):
+                yield self._joined(self._name(parent), parent, child), child
 
-    def _name(self, parent: Any, child: Any) -> str:
-        path = [child, parent]
+    def _name(self, thing: Any) -> str:
+        path = [thing]
         while id(path[-1]) not in self._names:
             path.append(self._parent(path[-1]))
-        name = self._names[id(path[-1])]
-        root = name
-        for at in range(len(path) - 1, 0, -1):
-            holder, held = path[at], path[at - 1]
-            step = self._step(holder, held)
-            if type(holder) is types.FrameType:  # the way through a traceback is no help
-                name = f"{root} -> {step}"
-            elif name.endswith(".__dict__") and step.startswith("['"):
-                name = f"{name.removesuffix('__dict__')}{step[2:-2]}"
-            else:
-                name += step
-        return name
+        for holder, held in itertools.pairwise(reversed(path)):
+            self._names[id(held)] = self._joined(self._names[id(holder)], holder, held)
+        return self._names[id(thing)]
+
+    def _joined(self, name: str, holder: Any, held: Any) -> str:
+        step = self._step(holder, held)
+        if type(holder) is types.FrameType:  # the way through a traceback is no help
+            return f"{_ROOT.match(name)[0].rstrip()} -> {step}"  # type: ignore[index]
+        if name.endswith(".__dict__") and step.startswith("['"):
+            return f"{name.removesuffix('__dict__')}{step[2:-2]}"
+        name += step
+        return name if len(name) < 240 else f"{name[:100]}...{name[-100:]}"
 
     def _parent(self, child: Any) -> Any:
         group = self._found_from[id(child)]
@@ -144,7 +155,11 @@ class Walk:
         step: Any = self._steps[id(holder)].get(id(held))
         if step is None:
             return f".<{type(held).__name__}>"
-        return step if type(step) is str else f"[{reprlib.repr(step[0])}]"
+        return step if type(step) is str else f"[{_KEYS.repr(step[0])}]"
+
+
+def _ids_of_types(things: list[Any]) -> list[int]:
+    return list(map(id, map(type, things)))
 
 
 def own_attributes(thing: object) -> dict[str, Any]:

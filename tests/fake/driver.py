@@ -47,7 +47,8 @@ class Driver:
 
     def run(self, ptr, nbytes, stream=0):
         """Queue a kernel that touches this memory until `finish`."""
-        work = Work(self.device(), int(stream), ptr, nbytes)
+        owners = (device for device, card in enumerate(self.cards) if card.around(ptr))
+        work = Work(next(owners, self.device()), int(stream), ptr, nbytes)
         self.work = [*(w for w in self.work if not w.done), work]
         return work
 
@@ -292,7 +293,8 @@ class Driver:
         return self.cu.CUmemoryPool(device + 1)
 
     def cuMemPoolSetAttribute(self, pool, attribute, value):
-        pass
+        if "HIGH" in attribute.name:
+            self.pools[int(pool) - 1].most_used = self.pools[int(pool) - 1].used
 
     def cuMemPoolGetAttribute(self, pool, attribute):
         cache = self.pools[int(pool) - 1]

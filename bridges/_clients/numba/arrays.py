@@ -26,6 +26,7 @@ class Template:
     """What all arrays of one layout have in common."""
 
     __slots__ = (
+        "array_class",
         "attributes",
         "dtype",
         "launch_layout",
@@ -39,6 +40,7 @@ class Template:
     def __init__(self, checked: layout.Layout) -> None:
         self.shape, self.strides, self.dtype, self.start, self.nbytes = checked
         self.attributes: dict[str, Any] = {}
+        self.array_class: Any = None
         self.launch_layout: Any = None
         self.size = 0
 
@@ -48,6 +50,7 @@ class Arrays:
         self.numba = numba
         self._devicearray: Any = numba.module("cudadrv.devicearray")
         self.array_class = self._devicearray.DeviceNDArray
+        self._odd_class = _for_odd_strides(self.array_class)
         self._borrowed_class = numba.BorrowedPointer
         self._view_class: Any = None
         # For layouts read from an array, which need none of the care over types that follows.
@@ -89,7 +92,7 @@ class Arrays:
         attributes["_strided_memory_view_shim"] = view
         if stream:
             attributes["stream"] = stream
-        array = _new(self.array_class)
+        array = _new(template.array_class)
         array.__dict__ = attributes
         return array
 
@@ -101,10 +104,14 @@ class Arrays:
         return template
 
     def _construct(self, template: Template, pointer: Any, stream: Any) -> Any:
-        return self.array_class(template.shape, template.strides, template.dtype, stream, pointer)
+        return template.array_class(
+            template.shape, template.strides, template.dtype, stream, pointer
+        )
 
     def _template(self, dtype: Any, strides: Any, order: Any, *shape: Any) -> Template:
         template = Template(layout.checked(shape, dtype, strides, order))
+        forwards = not template.nbytes or all(step > 0 for step in template.strides)
+        template.array_class = self.array_class if forwards else self._odd_class
         if not self.fast:
             return template
         dummyarray = self.numba.module("cudadrv.dummyarray")
@@ -141,6 +148,31 @@ class Arrays:
             return _describe(ours) == _describe(theirs)
         except (AttributeError, TypeError):
             return False
+
+
+def _for_odd_strides(base: Any) -> Any:
+    """Numba's own class silently misreads strides of zero and below, which CuPy's views have."""
+
+    class DeviceNDArray(base):
+        @property
+        def __cuda_array_interface__(self) -> dict[str, Any]:
+            return {**super().__cuda_array_interface__, "strides": self.strides}
+
+        def _do_getitem(self, *args: Any, **kwargs: Any) -> Any:
+            self._refuse_reversed()
+            return super()._do_getitem(*args, **kwargs)
+
+        def _do_setitem(self, *args: Any, **kwargs: Any) -> Any:
+            self._refuse_reversed()
+            return super()._do_setitem(*args, **kwargs)
+
+        def _refuse_reversed(self) -> None:
+            if min(self.strides, default=0) < 0:
+                raise NotImplementedError(
+                    "Numba indexes a reversed view only inside kernels: slice before to_numba()"
+                )
+
+    return DeviceNDArray
 
 
 def _describe(array: Any) -> dict[str, Any]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
 from bridges._clients.numba import flavour, heap
 from bridges._clients.numba.manager import NumbaManager, class_for
 from bridges._core import lifetime
-from bridges._core.client import Client, outside, through_us
+from bridges._core.client import Client, clients, may_replace_rmm, outside, through_us
 from bridges._core.pool import Pool
 from bridges._core.snapshot import HeapStats, LibraryRecord
 from bridges.errors import StateError
-
-# Managers that stand for memory which we go on supplying.
-_REPLACEABLE = ("default", "rmm.allocators.numba")
 
 
 class NumbaClient(Client):
@@ -22,13 +20,14 @@ class NumbaClient(Client):
         self._numba = numba
         self._driver: Any = numba.driver
         self._class_before: Any = None
-        self._replaced: dict[Any, Any] = {}  # by our manager; they own the older arrays' memory
+        self._replaced: dict[Any, Any] = {}  # by our manager
+        self._swapped_out: set[Any] = set()  # they own the memory of older arrays
 
     def attach(self, pool: Pool) -> None:
         driver, contexts = self._driver, self._numba.contexts()
         chosen = driver._memory_manager or driver.config.CUDA_MEMORY_MANAGER
         for theirs in (chosen, *(type(context.memory_manager) for context in contexts)):
-            if not self._may_replace(theirs):
+            if not self._may_replace(theirs, pool):
                 raise StateError(
                     f"Numba's memory manager was set to {theirs!r}, which bridges would drop. Stop "
                     f'setting it, or leave "{self._numba.name}" out of libraries=.'
@@ -60,6 +59,17 @@ class NumbaClient(Client):
             return through_us(pool)
         return outside(f"it has left: its memory manager was set to {manager!r} after install()")
 
+    def forget(self, device: int) -> None:
+        for context in self._numba.contexts():
+            manager = context.memory_manager
+            if context.device.id == device and isinstance(manager, NumbaManager):
+                manager._lane = None
+        # Numba resets only the manager in place. The others would free stale addresses later.
+        for manager in [m for m in self._swapped_out if m.context.device.id == device]:
+            self._swapped_out.discard(manager)
+            with contextlib.suppress(Exception):  # under a sticky error, as Numba's own reset will
+                manager.reset()
+
     def empty_cache(self) -> None:
         for context in self._numba.contexts():
             if queue := getattr(context.memory_manager, "deallocations", None):
@@ -68,17 +78,20 @@ class NumbaClient(Client):
     def heap_stats(self, device: int) -> HeapStats | None:
         return heap.read(self._numba, device)
 
-    def _may_replace(self, manager: Any) -> bool:
-        if _is_ours(manager) or manager is self._driver.NumbaCUDAMemoryManager:
+    def _may_replace(self, manager: Any, pool: Pool) -> bool:
+        if _is_ours(manager) or manager in ("default", self._driver.NumbaCUDAMemoryManager):
             return True
-        return (manager if isinstance(manager, str) else manager.__module__) in _REPLACEABLE
+        module = manager if isinstance(manager, str) else manager.__module__
+        return module == "rmm.allocators.numba" and may_replace_rmm(pool)
 
-    @staticmethod
-    def _swap(context: Any, new: Any) -> Any:
+    def _swap(self, context: Any, new: Any) -> Any:
         """The two share one queue of frees, so that `defer_cleanup` covers older arrays too."""
         new.deallocations = queue = context.memory_manager.deallocations
         queue.memory_capacity = 0  # older arrays are given back as they die, not ten at a time
         queue.clear()
+        if getattr(context.memory_manager, "allocations", None):
+            self._swapped_out.add(context.memory_manager)
+        self._swapped_out.discard(new)
         context.memory_manager = new
         return new
 
@@ -104,4 +117,10 @@ def make_client(name: str) -> Client:
             numba.earlier_counters.clear()
 
     numba.driver.Device.reset = reset
+    # Without this, Numba asks the driver how large an array's memory is, and hears of the slab.
+    array_base = numba.module("cudadrv.devicearray").DeviceNDArrayBase
+    array_base._cuda_memsize_ = size = functools.cached_property(lambda array: array.gpu_data.size)
+    size.__set_name__(array_base, "_cuda_memsize_")
+    if {flavour.NUMBA, flavour.MLIR} <= {name, *clients}:
+        flavour.introduce()
     return NumbaClient(numba)

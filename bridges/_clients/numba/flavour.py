@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from types import ModuleType
@@ -60,9 +59,18 @@ def imported() -> list[Flavour]:
     return [named(name) for name, root in _ROOTS.items() if root in sys.modules]
 
 
-@functools.cache
 def preferred() -> Flavour:
     """Whose arrays our helpers make: numba-cuda's, unless only its successor is imported."""
     if not imported():
         libraries.require(NUMBA)
     return imported()[0]
+
+
+def introduce() -> None:
+    """Let the successor's kernels take numba-cuda's arrays. It would read their type as its own."""
+    typing = named(MLIR).module("typing.typeof")
+
+    @typing.typeof_impl.register(named(NUMBA).module("cudadrv.devicearray").DeviceNDArray)  # type: ignore[untyped-decorator]
+    def typeof(array: Any, context: Any) -> Any:
+        interface = array.__cuda_array_interface__
+        return typing._typeof_cuda_array_interface(interface, context, array.dtype)

@@ -38,6 +38,7 @@ class NumbaManager:
             self._flavour = flavour.of(context)
             self._pointer_class, self._library = self._flavour.PooledPointer, self._flavour.name
             self._context = context
+            self._device = int(getattr(context.device, "id", context.device))
         elif any(numba.contexts() for numba in flavour.imported()):
             # This is set_memory_manager() trying us out. It ignores contexts that exist; we don't.
             session.ensure(self._pool_class)
@@ -50,7 +51,7 @@ class NumbaManager:
             self._bind()
 
     def _bind(self) -> Lane:
-        self._lane = lane = session.ensure(self._pool_class)._lanes[self._context.device.id]
+        self._lane = lane = session.ensure(self._pool_class)._lanes[self._device]
         return lane
 
     def memalloc(self, size: int) -> Any:
@@ -63,7 +64,7 @@ class NumbaManager:
     ) -> Any:
         if mapped or wc or not 0 < size <= CACHE_BYTES // 2:
             return self._base().memhostalloc(size, mapped, portable, wc)
-        block = pinned._lanes[self._context.device.id].take(size, self._library)
+        block = pinned._lanes[self._device].take(size, self._library)
         context = weakref.proxy(self._context)
         return self._flavour.driver.PinnedMemory(context, block.ptr, size, finalizer=block.release)
 

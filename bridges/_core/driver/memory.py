@@ -95,6 +95,10 @@ class StreamOrderedPool:
     def trim(self) -> None:
         call("cuMemPoolTrimTo", self.handle, 0)
 
+    def restart_peak(self) -> None:
+        mark = self._attribute("USED_MEM_HIGH")
+        call("cuMemPoolSetAttribute", self.handle, mark, api.cu.cuuint64_t(0))
+
     def read(self, name: str) -> int:
         return int(call("cuMemPoolGetAttribute", self.handle, self._attribute(name)))
 
