@@ -30,9 +30,8 @@ def describe(array: Any, consumer: int) -> Described:
     if getattr(array, "__cuda_ndarray__", False):
         # Not through Numba's own interface, which drops fields and gets broadcast strides wrong.
         ptr, stream = array.device_ctypes_pointer.value or 0, handle_of(array.stream)
-        kept = getattr(array.gpu_data.owner, "nbytes", None) or getattr(
-            array.gpu_data.owner, "size", 0
-        )
+        base = array.gpu_data.owner  # a pointer, or the array that `as_cuda_array` was given
+        kept = getattr(base, "nbytes", None) or getattr(base, "size", 0)
         return Described(ptr, array.shape, array.strides, array.dtype, array, stream or None, kept)
     on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_ON_GPU
     is_cupys = type(array).__module__ == "cupy"  # DLPack would refuse its datetimes and records

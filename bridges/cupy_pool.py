@@ -51,7 +51,7 @@ class CupyPool(Pool):
         used, limit = self._calls.used_bytes(pool), pool.get_limit()
         if limit and used + nbytes > limit:
             raise MemoryError  # CuPy would collect garbage before we could give up held blocks
-        wanted = self._home if stream is gpu.stream else stream.handle
+        wanted = self._home if stream is gpu.stream or stream.handle <= LEGACY else stream.handle
         current = self._cuda.get_current_stream()
         try:
             if current.ptr != wanted:

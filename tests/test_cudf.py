@@ -44,7 +44,8 @@ def test_a_pipeline_on_50_million_rows_matches_pandas(trips, name, first):
 @pytest.mark.parametrize("name", ["cupy", "rmm"])
 def test_series_convert_are_named_and_recover(name):
     script(f"""
-        import cudf, cupy, pytest, bridges
+        import cudf, cupy, pytest, rmm, bridges
+        rmm.set_logging_level(rmm.level_enum.off)
         pool = bridges.install({name!r}, limit="1GiB", hold_limit=0)
         with pytest.raises(ValueError, match="Series has nulls"):
             bridges.to_numba(cudf.Series([1, None]))

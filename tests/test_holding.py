@@ -166,3 +166,11 @@ def test_no_fence_is_tried_while_a_blocking_stream_captures(fake):
     del array
     fake.cuStreamEndCapture(stream)  # raises if the capture was broken
     assert bridges.snapshot().held_bytes == 2 * MIB
+
+
+def test_turning_safety_off_keeps_the_promise_for_earlier_frees(caching_pool, fake):
+    array = allocate("numba", KIB)
+    fake.run(address(array), KIB, fake.new_stream(non_blocking=True))
+    del array
+    bridges.install(stream_safe=False)
+    assert not fake.races(address(allocate("numba", KIB)), KIB)

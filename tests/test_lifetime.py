@@ -132,3 +132,20 @@ def test_exit_is_silent_when_a_traceback_keeps_our_modules():
         builtins.kept = dict(sys.modules), bridges.device_array(8), bridges.to_numba(early)
         sys.modules["cupy"].kept = builtins.kept
     """)
+
+
+@pytest.mark.parametrize("library", ["numba", "cupy"])
+def test_close_before_the_pool_has_been_used(library):
+    script(f"""
+        import bridges, cupy
+        from numba import cuda
+        from tests.support import address, allocate
+        cuda.current_context()
+        old = allocate({library!r}, 1 << 21)
+        bridges.install("cupy")
+        cuda.close()
+        new = allocate("numba", 1 << 21)
+        del old
+        bridges.install()
+        assert address(allocate("numba", 1 << 21)) != address(new)
+    """)

@@ -7,7 +7,7 @@ from tests.support import POOLS, script
 
 KERNEL = """
     import numpy as np, pytest, bridges
-    from numba import cuda
+    import numba.cuda as cuda  # also under --mlir, whose arrays do not use the runtime
     bridges.install({name!r}, hold_limit=0)
     bridges.nrt.enable(heap_size="64 MiB")
 
@@ -30,7 +30,7 @@ def test_kernels_allocate_also_after_a_reset(name):
         + """
     counts = bridges.nrt.stats()
     assert (counts.alloc, counts.mi_alloc) == (counts.free, counts.mi_free), counts
-    assert counts.mi_alloc or "mlir" in cuda.__name__  # whose arrays do not go through the runtime
+    assert counts.alloc > 0 < counts.mi_alloc
     assert counts.leaked == 0 and bridges.snapshot().nrt == counts
     assert "device heap" in str(bridges.snapshot())
     with pytest.raises(RuntimeError, match="too late"):

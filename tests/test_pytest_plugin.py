@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ACTIVATE, IMPORT_CUDA, run
+from tests.support import ACTIVATE, run
 
 
 @pytest.fixture
@@ -53,11 +53,11 @@ def test_it():
 
 @pytest.mark.gpu
 def test_a_leak_inside_a_kernel_fails(nested):
-    printed = nested(f"""import numpy as np, bridges
-{IMPORT_CUDA}
+    printed = nested("""import numpy as np, bridges
+from numba import cuda
 SOURCE = '''
 #include <nrt.cuh>
-extern "C" __device__ int forget(int *result) {{ *result = NRT_Allocate(64) != 0; return 0; }}
+extern "C" __device__ int forget(int *result) { *result = NRT_Allocate(64) != 0; return 0; }
 '''
 def test_is_clean(no_gpu_leaks):
     bridges.nrt.enable()

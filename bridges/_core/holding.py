@@ -61,6 +61,8 @@ class Holding:
         self._busy = False  # the lock is re-entrant, and the collector can re-enter us
 
     def configure(self, limit: int, safe: bool) -> None:
+        if self.safe and not safe:
+            self.drain(wait=False)  # these were freed under the promise
         self.safe = safe
         self.limit = limit if safe else 0
         self.batch_bytes = self.limit // _BATCHES_IN_LIMIT
@@ -124,6 +126,12 @@ class Holding:
                     self.pending.remove(chunk)
                     return chunk
         return None
+
+    def start_over(self, chunks: list[Chunk]) -> None:
+        """Make chunks pending again."""
+        nbytes = sum([chunk.nbytes for chunk in chunks])
+        self.pending_bytes += nbytes
+        self.pending += chunks
 
     def freeze(self) -> list[Chunk]:
         """Stop for good. The caller must keep the returned chunks from being collected."""
@@ -263,11 +271,6 @@ class Holding:
     def _unpin(self) -> None:
         for life in [life for life in self._pinned if life.over()]:
             self.start_over(self._pinned.pop(life))
-
-    def start_over(self, chunks: list[Chunk]) -> None:
-        nbytes = sum([chunk.nbytes for chunk in chunks])
-        self.pending_bytes += nbytes
-        self.pending += chunks
 
     def _shrink(self, room: int) -> None:
         """Give back idle chunks, the sizes that came first before the others, down to `room`."""

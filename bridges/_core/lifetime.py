@@ -20,6 +20,7 @@ from bridges._core.driver.context import gpus
 from bridges._core.holding import holdings
 from bridges._core.lane import Lane
 from bridges._core.recovery import drain_all, lanes
+from bridges.errors import DriverError
 
 
 def leak(thing: object) -> None:
@@ -29,7 +30,7 @@ def leak(thing: object) -> None:
 
 def before_reset(device: int) -> None:
     """Give back what can still be given, and write off the rest."""
-    if device not in gpus:
+    if not (api.device_count and api.has_context(device)):
         return
     here = [lane for lane in list(lanes) if lane.device == device]
     with contextlib.suppress(Exception):  # people reset a device to get out of a sticky error
@@ -44,9 +45,10 @@ def before_reset(device: int) -> None:
     for lane in here:
         _close(lane)
     for client in tuple(clients.values()):
-        client.forget(device)
+        with contextlib.suppress(DriverError):
+            client.forget(device)
     loans.forget(device)
-    del gpus[device]
+    gpus.pop(device, None)
 
 
 def _close(lane: Lane) -> None:

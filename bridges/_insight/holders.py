@@ -65,7 +65,7 @@ def holders() -> Holders:
     for key, memory in memories.items():
         first, *others = names[key]
         found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
-    found.sort(key=lambda holder: -holder.nbytes)
+    found.sort(key=lambda holder: (-holder.nbytes, len(holder.name), holder.name))
     return found
 
 
@@ -146,15 +146,12 @@ def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
     blocks = [block for lane in list(lanes) if lane.pool._on_card for block in lane.blocks()]
     rest = tuple(record(block) for block in blocks if block.ptr not in named)
     pool, ours = session.pool, {block.ptr for block in blocks}
-    snapshots = (
-        [lane.snapshot(blocks=False) for lane in tuple(pool._lanes.values())] if pool else []
-    )
+    its_lanes = tuple(pool._lanes.values()) if pool else ()
+    native = sum(lane.snapshot(blocks=False).native_bytes or 0 for lane in its_lanes)
     # cuDF's frames and native buffers do not say which memory is theirs, only how much.
     natives = ["cudf", "rmm"] + ["torch"] * ("torch" in clients and clients["torch"].pool is pool)
     claimed = sum(m.nbytes for m in named.values() if m.library in natives and m.key not in ours)
-    left = (
-        sum(block.nbytes for block in rest) + sum(s.native_bytes or 0 for s in snapshots) - claimed
-    )
+    left = sum(block.nbytes for block in rest) + native - claimed
     found = []
     for group in grouped(rest):
         if group.library != "rmm" and group.nbytes <= left:

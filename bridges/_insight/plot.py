@@ -55,7 +55,7 @@ def _draw(trace: Trace, axes: Any) -> Any:
         reserved = [(sample.reserved_bytes or 0) / unit for sample in samples]
         axes.step(seconds, reserved, where="post", color="gray", linestyle="--", label="reserved")
     axes.set(xlabel="seconds", ylabel=name, ylim=(0, 1.08 * top / unit or 1))
-    axes.margins(x=0)
+    axes.margins(x=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

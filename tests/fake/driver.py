@@ -1,24 +1,27 @@
 """The `cu*` functions, with the arguments and results that cuda.bindings has."""
 
-import ctypes
 import functools
 import itertools
 import os
 import threading
 from collections import Counter, defaultdict
 
-from tests.fake.hardware import Cache, Space, Work
+from tests.fake.graph_calls import GraphCalls
+from tests.fake.hardware import (
+    CAPTURE_UNSUPPORTED,
+    CARD_BYTES,
+    INVALID_CONTEXT,
+    INVALID_HANDLE,
+    NOT_READY,
+    Cache,
+    Refusal,
+    Space,
+    Work,
+)
+from tests.fake.memory_calls import MemoryCalls
 
-CARD_BYTES = 2 << 30
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, UNKNOWN = 1, 201, 400, 600, 999
-CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
 
-
-class Refusal(Exception):
-    pass
-
-
-class Driver:
+class Driver(MemoryCalls, GraphCalls):
     def __init__(self):
         self.cards = [Space(CARD_BYTES), Space(CARD_BYTES)]
         self.host = Space(CARD_BYTES)
@@ -262,153 +265,6 @@ class Driver:
 
     def cuEventSynchronize(self, event):
         self._wait_on_host(self._event(event))
-
-    # Memory.
-
-    def cuMemGetInfo(self):
-        return self.cards[self._current()].free_bytes(), CARD_BYTES
-
-    def cuMemAlloc(self, nbytes):
-        self._current()
-        return self.cu.CUdeviceptr(self.allocate(nbytes))
-
-    def cuMemAllocManaged(self, nbytes, flags):
-        ptr = self.cuMemAlloc(nbytes)
-        self.managed.add(int(ptr))
-        return ptr
-
-    def cuMemHostAlloc(self, nbytes, flags):
-        return self.host.allocate(nbytes)
-
-    def cuMemHostGetDevicePointer(self, ptr, flags):
-        return self.cu.CUdeviceptr(ptr)
-
-    def cuMemFree(self, ptr):
-        self.free(int(ptr))
-
-    def cuMemFreeHost(self, ptr):
-        self.free(int(ptr))
-
-    def cuDeviceGetDefaultMemPool(self, device):
-        return self.cu.CUmemoryPool(device + 1)
-
-    def cuMemPoolSetAttribute(self, pool, attribute, value):
-        if "HIGH" in attribute.name:
-            self.pools[int(pool) - 1].most_used = self.pools[int(pool) - 1].used
-
-    def cuMemPoolGetAttribute(self, pool, attribute):
-        cache = self.pools[int(pool) - 1]
-        if "RESERVED" in attribute.name:
-            return cache.reserved
-        return cache.most_used if "HIGH" in attribute.name else cache.used
-
-    def cuMemPoolTrimTo(self, pool, keep):
-        self.pools[int(pool) - 1].trim()
-
-    def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
-        ptr = self.pools[int(pool) - 1].take_or_trim(nbytes)
-        self.pool_blocks[ptr] = int(pool) - 1, nbytes
-        self.note_taken(ptr, stream)
-        return ptr
-
-    def cuMemFreeAsync(self, ptr, stream):
-        if ptr not in self.pool_blocks:
-            self.misuses.append(f"freed {ptr:#x} twice")
-            raise Refusal(INVALID_VALUE)
-        device, nbytes = self.pool_blocks.pop(ptr)
-        self.note_freed(ptr, stream)
-        self.pools[device].give(ptr, nbytes)
-
-    def note_freed(self, ptr, stream):
-        self._freed_behind[ptr] = self.on_stream(stream)
-
-    def note_taken(self, ptr, stream):
-        self.wait_for(stream, self._freed_behind.pop(ptr, set()))
-
-    def _find(self, ptr):
-        for device, space in enumerate((*self.cards, self.host)):
-            if extent := space.around(int(ptr)):
-                return device, *extent
-        return None
-
-    def cuPointerGetAttributes(self, count, attributes, ptr):
-        device, start, nbytes = self._find(ptr) or (None, 0, 0)
-        on_host, managed = device == len(self.cards), start in self.managed
-        values = {
-            "MEMORY_TYPE": 0 if device is None else 1 if on_host else 2,
-            "IS_MANAGED": managed,
-            "DEVICE_ORDINAL": 0 if on_host else device or 0,
-            "RANGE_START_ADDR": start,
-            "RANGE_SIZE": nbytes,
-            "IS_LEGACY_CUDA_IPC_CAPABLE": not (managed or on_host or start in self.pool_blocks),
-        }
-        return [values[a.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for a in attributes]
-
-    def cuMemGetAddressRange(self, ptr):
-        return self._find(ptr)[1:]
-
-    def cuIpcGetMemHandle(self, ptr):
-        return self.cu.CUipcMemHandle()
-
-    def cuMemsetD8(self, ptr, value, nbytes, stream=0):
-        ctypes.memset(int(ptr), value, nbytes)
-
-    def cuMemcpy(self, dst, src, nbytes, stream=0):
-        ctypes.memmove(int(dst), int(src), nbytes)
-
-    cuMemsetD8Async = cuMemsetD8
-    cuMemcpyAsync = cuMemcpyHtoD = cuMemcpyDtoH = cuMemcpyDtoD = cuMemcpy
-    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpy
-
-    def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
-        if (self._find(dst)[0], self._find(src)[0]) != (int(dst_context) - 1, int(src_context) - 1):
-            raise Refusal(INVALID_VALUE)
-        self.cuMemcpy(dst, src, nbytes)
-
-    # Graphs. One is a handle for the graph itself or for an executable made from it.
-
-    def cuThreadExchangeStreamCaptureMode(self, mode):
-        return mode
-
-    def cuStreamBeginCapture(self, stream, mode):
-        graph = self.captures[int(stream)] = next(self._handles)
-        self._graphs[graph] = {"broken": False, "users": 1, "destructors": []}
-
-    def cuStreamIsCapturing(self, stream):
-        if int(stream) <= 1 and any(map(self._blocks, self.captures)):
-            raise Refusal(CAPTURE_IMPLICIT)
-        return int(int(stream) in self.captures)
-
-    def cuStreamGetCaptureInfo(self, stream):
-        return self.cuStreamIsCapturing(stream), 0, self.captures.get(int(stream))
-
-    def cuStreamEndCapture(self, stream):
-        graph = self.captures.pop(int(stream))
-        if self._graphs[graph]["broken"]:
-            self.cuGraphDestroy(graph)
-            raise Refusal(CAPTURE_INVALIDATED)
-        return graph
-
-    def cuUserObjectCreate(self, argument, destructor, references, flags):
-        return functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(destructor)), argument)
-
-    def cuGraphRetainUserObject(self, graph, destructor, count, flags):
-        self._graphs[graph]["destructors"].append(destructor)
-
-    def cuGraphInstantiate(self, graph, flags):
-        self._graphs[graph]["users"] += 1
-        return graph
-
-    def cuGraphLaunch(self, graph, stream):
-        assert self._graphs[graph]["users"]
-
-    def cuGraphDestroy(self, graph):
-        state = self._graphs[graph]
-        state["users"] -= 1
-        for destructor in state["destructors"] if not state["users"] else ():
-            destructor()
-
-    cuGraphExecDestroy = cuGraphDestroy
 
 
 _NO_RESULT = {"cuInit", "cuEventQuery", "cuStreamQuery"}

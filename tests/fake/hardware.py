@@ -5,6 +5,14 @@ import mmap
 from collections import defaultdict
 from dataclasses import dataclass
 
+CARD_BYTES = 2 << 30
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 1, 201, 400, 600
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
+
+
+class Refusal(Exception):
+    pass
+
 
 class Space:
     """Addresses backed by host memory. The lowest free one is handed out first."""
