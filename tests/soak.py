@@ -28,11 +28,15 @@ extern "C" __global__ void check(unsigned *words, long long count, unsigned valu
 }"""
 
 
-def size(rng):
+def _size(rng):
     kind = rng.random()
     if kind < 0.7:
         return rng.choice([256, 4 * KIB, 64 * KIB])
     return 4 * rng.randrange(1, 256 * KIB if kind < 0.99 else 12 * MIB)
+
+
+# A fixed set, since Numba itself keeps about 1 KiB for good for each shape that it has seen.
+SIZES = [_size(rng) for rng in [random.Random(0)] * 2000]
 
 
 class Soak:
@@ -70,7 +74,11 @@ class Soak:
         self.cuda.current_context()
         rng, made = random.Random(seed), 0
         while made < count:
-            library, nbytes, stream = rng.choice(LIBRARIES), size(rng), rng.choice(self.streams)
+            library, nbytes, stream = (
+                rng.choice(LIBRARIES),
+                rng.choice(SIZES),
+                rng.choice(self.streams),
+            )
             try:
                 array = allocate(library, nbytes)
             except MemoryError:
@@ -107,7 +115,7 @@ def soak(name, count, safe):
         f"host memory {(last - warm) / MIB:+.1f} MiB after the first quarter",
         flush=True,
     )
-    return not wrong and not live and last - warm < 32 * MIB
+    return not wrong and not live and last - warm < 8 * MIB
 
 
 def main():

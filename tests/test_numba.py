@@ -1,6 +1,6 @@
 """Numba's plugin contract."""
 
-import pickle
+import ctypes
 
 import numpy as np
 import pytest
@@ -123,12 +123,19 @@ def test_another_process_opens_blocks_inside_a_slab(cuda, name):
         name == "direct"
         or handles[0]._ipc_handle.offset == address(arrays[1]) - address(arrays[0]) > 0
     )
+    # By hand: numba-cuda cannot pickle a handle under the newest cuda-bindings, with any manager.
+    parts = [
+        (ctypes.string_at(h._ipc_handle.handle.getPtr(), 64), h._ipc_handle.offset) for h in handles
+    ]
     printed = script(f"""
-        import pickle
+        import ctypes, numpy as np
         from numba import cuda
-        for handle in pickle.loads({pickle.dumps(handles)!r}):
-            with handle as array:
-                print(array.copy_to_host()[0])
+        for data, offset in {parts!r}:
+            raw = cuda.cudadrv.driver.binding.CUipcMemHandle()
+            ctypes.memmove(raw.getPtr(), data, 64)
+            handle = cuda.cudadrv.driver.IpcHandle(None, raw, 8, offset=offset)
+            print(handle.open_array(cuda.current_context(), 1, np.dtype(int)).copy_to_host()[0])
+            handle.close()
     """)
     assert printed.split() == ["1000", "2007"]
 

@@ -1,6 +1,7 @@
 """numba-cuda's own tests, from its wheel, under our managers. Run by `python dev.py numba-tests`.
 
-Whatever fails is run again under the built-in manager, and counts only if it passes there. The
+A failure counts only if the test passes under the built-in manager, and fails again under ours when
+run apart: some of them break after another test's reset of the context, with any manager. The
 module is also the pytest plugin of those runs, in place of a conftest.py that the wheel lacks.
 """
 
@@ -101,12 +102,12 @@ def main():
         failures[name] = {test: why for test, why in failed.items() if test not in excused}
     suspects = sorted(set().union(*failures.values()))
     built_in = run("default", suspects, min(len(suspects), arguments.workers)) if suspects else {}
-    ours = [
-        f"{name}: {test}\n{why}"
-        for name, failed in failures.items()
-        for test, why in failed.items()
-        if built_in.get(test, [None])[0] != "failed"
-    ]
+    ours = []
+    for name, failed in failures.items():
+        for test in failed:
+            if built_in.get(test, [None])[0] != "failed":
+                for outcome, why in run(f"bridges.{name}_pool", [test], 0).values():
+                    ours += [f"{name}: {test}\n{why}"] * (outcome == "failed")
     print(*ours, f"{len(ours)} fail that do not fail under the built-in manager", sep="\n\n")
     return bool(ours)
 

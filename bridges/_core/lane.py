@@ -52,6 +52,7 @@ class Lane:
         self.card_bytes = gpus[device].total_bytes
         with self.working():
             pool._open(device)
+            pool._restart_peak(device)
             self._most_used_before = self.usage().most_used or 0
         self.configure()
         recovery.lanes.add(self)
