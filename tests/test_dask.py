@@ -67,9 +67,7 @@ def test_a_failure_leaves_later_workers_as_they_were(client):
 
 def square(block):
     global cuda  # where the simulator looks for it
-    from tests.support import numba_cuda
-
-    cuda = numba_cuda()
+    from numba import cuda  # also under --mlir, which has no simulator
 
     def kernel(out, values):
         out[cuda.grid(1)] = values[cuda.grid(1)] ** 2
