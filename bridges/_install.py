@@ -159,7 +159,8 @@ def trim() -> int | None:
     """
     loans.drain()
     installed = session.pool.trim() if session.pool else 0  # first: others may share its source
-    others = [(lane.trim() or 0) * lane.pool._on_card for lane in list(recovery.lanes)]
+    earlier = [lane for lane in list(recovery.lanes) if lane.pool is not session.pool]
+    others = [(lane.trim() or 0) * lane.pool._on_card for lane in earlier]
     if not captures.paused():
         others += [trim_graphs() for trim_graphs in tuple(recovery.graph_trimmers.values())]
     return None if installed is None else installed + sum(others)

@@ -10,6 +10,7 @@ from bridges._core.driver import api
 from bridges._core.lane import Usage
 from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
+from bridges._core.sizes import total
 from bridges._core.streams import Stream
 from bridges.errors import StateError
 
@@ -87,9 +88,8 @@ class RmmPool(Pool):
     def _usage(self, device: int) -> Usage:
         earlier = self._earlier[device] = [s for s in self._earlier[device] if s.used_bytes()]
         sources = [self._sources[device], *earlier]
-        sizes = [self._reserved(source) for source in sources]
         return Usage(
-            reserved=None if None in sizes else sum(filter(None, sizes)),
+            reserved=total(map(self._reserved, sources)),
             used=sum(source.used_bytes() for source in sources),
             most_used=sources[0].most_used_bytes(),
         )

@@ -85,19 +85,24 @@ class RmmClient(Client):
         return self.ours.get(device) in upstream
 
     def would_lose(self, pool: Pool) -> bool:
-        theirs = (users_resource(d) for d in range(api.device_count) if not self.wrapped(d))
-        return any(resource is not None and not pool._draws_on(resource) for resource in theirs)
+        return bool(self._dropped_by(pool))
+
+    def _dropped_by(self, pool: Pool) -> dict[int, Any]:
+        """The user's resources that `pool` does not draw on, by device."""
+        theirs = {device: users_resource(device) for device in self._unwrapped()}
+        return {d: mr for d, mr in theirs.items() if mr is not None and not pool._draws_on(mr)}
+
+    def _unwrapped(self) -> list[int]:
+        return [device for device in range(api.device_count) if not self.wrapped(device)]
 
     def attach(self, pool: Pool) -> None:
-        devices = [device for device in range(api.device_count) if not self.wrapped(device)]
-        for device in devices:
-            theirs = users_resource(device)
-            if theirs is not None and not pool._draws_on(theirs):
-                raise StateError(
-                    f"RMM's resource on GPU {device} was set to a {type(theirs).__name__}, which "
-                    f'this {pool._name} pool would drop. Use install("rmm") to share it; '
-                    'or leave "rmm" out of libraries=; or first call rmm.reinitialize().'
-                )
+        for device, theirs in self._dropped_by(pool).items():
+            raise StateError(
+                f"RMM's resource on GPU {device} was set to a {type(theirs).__name__}, which "
+                f'this {pool._name} pool would drop. Use install("rmm") to share it; '
+                'or leave "rmm" out of libraries=; or first call rmm.reinitialize().'
+            )
+        devices = self._unwrapped()
         if self._serves is not pool:
             self._serves, self._callbacks, self._native = pool, {}, {}
         for device in devices:
@@ -178,15 +183,7 @@ class RmmClient(Client):
             original(*args, **kwargs)
         finally:
             if pool is not None:
-                self._rejoin(pool)
-
-    def _rejoin(self, pool: Pool) -> None:
-        try:
-            self.attach(pool)
-        except StateError as error:
-            self.detach()
-            self.pool, self.refusal = None, str(error)
-            warnings.warn(f"rmm is not on the shared pool: {error}", RuntimeWarning, stacklevel=4)
+                self.join(pool)
 
 
 _client = RmmClient()

@@ -14,12 +14,11 @@ import wrapt
 from bridges._clients import libraries, torch
 from bridges._clients.libraries import LIBRARIES
 from bridges._core import loans
-from bridges._core.client import awaited, clients
+from bridges._core.client import Client, awaited, clients
 from bridges._core.driver import api
 from bridges._core.options import Options
 from bridges._core.pinned import pinned
 from bridges._core.pool import Pool
-from bridges.errors import StateError
 
 lock = threading.RLock()
 pool: Pool | None = None
@@ -44,18 +43,19 @@ def watch() -> None:
 
 def _on_import(name: str, _: ModuleType) -> None:
     client = importlib.import_module(f"{__package__}.{LIBRARIES[name].client}").make_client(name)
+    client.name = name
     with lock:
         clients[name] = client
         awaited.discard(name)
         if pool is not None:
-            _join(name, pool, strict=False)
+            _join(client, pool)
 
 
 def _take_back(_: ModuleType) -> None:
     with lock:
-        for name, client in tuple(clients.items()):
+        for client in tuple(clients.values()):
             if pool is not None and client.pool is pool:
-                _join(name, pool, strict=False)
+                client.join(pool)
 
 
 def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, strict: bool) -> None:
@@ -128,8 +128,9 @@ def _attach_all(
     pool = new
     awaited.clear()
     for name, library in LIBRARIES.items():
-        if name in clients:
-            _join(name, new, strict=strict, named=named and names is not None)
+        if client := clients.get(name):
+            must = (named and names is not None) or (strict and not client.optional)
+            _join(client, new, must=must)
         elif _is_wanted(name) and library.installed():
             awaited.add(name)
 
@@ -138,38 +139,19 @@ def _is_wanted(name: str) -> bool:
     return wanted is None or name in wanted
 
 
-def _join(name: str, target: Pool, *, strict: bool, named: bool = False) -> None:
-    client = clients[name]
-    if not _is_wanted(name):
-        _detach(name, "left out by libraries=")
-        return
-    try:
-        client.pool = target
-        client.attach(target)
-    except StateError as error:
-        _detach(name, str(error))
-        if named or (strict and not client.optional):
-            raise
-        if not client.optional:
-            warnings.warn(f"{name} is not on the shared pool: {error}", RuntimeWarning, 2)
-        return
-    for lane in tuple(target._lanes.values()):
-        lane.announce()
-
-
-def _detach(name: str, reason: str) -> None:
-    client = clients[name]
-    if client.pool is not None:
-        client.detach()
-    client.pool, client.refusal = None, reason
+def _join(client: Client, target: Pool, *, must: bool = False) -> None:
+    if _is_wanted(client.name):
+        client.join(target, must=must)
+    else:
+        client.leave("left out by libraries=")
 
 
 def _detach_all() -> None:
     global pool, wanted
     pool = wanted = None
     awaited.clear()
-    for name in tuple(clients):
-        _detach(name, "")
+    for client in tuple(clients.values()):
+        client.leave("")
     torch.prepare(None)
     _follow(Options())
 

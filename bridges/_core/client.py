@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 from bridges._core.snapshot import HeapStats, LibraryRecord
+from bridges.errors import StateError
 
 if TYPE_CHECKING:
     from bridges._core.lane import Lane
@@ -14,9 +16,32 @@ if TYPE_CHECKING:
 class Client:
     """One imported library. `pool` is the one it is attached to, if any."""
 
+    name = ""
     pool: Pool | None = None
     refusal = ""  # why it is not attached
     optional = False  # it is normal for it not to join, so that is an error only if it was named
+
+    def join(self, pool: Pool, *, must: bool = False) -> None:
+        """Attach to `pool`. A refusal is an error if it `must` join, and otherwise a warning."""
+        try:
+            self.pool = pool
+            self.attach(pool)
+            for lane in tuple(pool._lanes.values()):
+                with lane.working():
+                    self.serve(lane)
+        except StateError as error:
+            self.leave(str(error))
+            if must:
+                raise
+            if not self.optional:
+                warnings.warn(f"{self.name} is not on the shared pool: {error}", RuntimeWarning, 2)
+
+    def leave(self, reason: str) -> None:
+        if self.pool is not None:
+            self.detach()
+        self.pool, self.refusal = None, reason
+
+    # What each library overrides.
 
     def attach(self, pool: Pool) -> None:
         """Point the library at `pool`, or raise StateError with a remedy and change nothing.

@@ -11,7 +11,7 @@ from bridges._core.block import Block
 from bridges._core.driver import api
 from bridges._core.lane import Lane, Usage
 from bridges._core.options import Options
-from bridges._core.sizes import whole
+from bridges._core.sizes import total, whole
 from bridges._core.snapshot import Snapshot
 from bridges._core.streams import Stream, as_stream
 
@@ -72,8 +72,7 @@ class Pool:
 
         Returns the number of bytes given back, or None where the pool cannot tell.
         """
-        amounts = [lane.trim() for lane in tuple(self._lanes.values())]
-        return None if None in amounts else sum(filter(None, amounts))
+        return total(lane.trim() for lane in tuple(self._lanes.values()))
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         """How the pool stands on `device`, by default the current one."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,12 @@ def parse_size(value: Any, name: str) -> Size:
     if not text[-1].isalpha() and 0 < number < MIB:
         raise ValueError(f"{name}={value!r} is ambiguous without a unit: {forms}")
     return int(number)
+
+
+def total(amounts: Iterable[int | None]) -> int | None:
+    """The sum, which is not known if any part is not."""
+    parts = tuple(amounts)
+    return None if None in parts else sum(filter(None, parts))
 
 
 def pretty(nbytes: int | None) -> str:

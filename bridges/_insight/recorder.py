@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bridges._core.block import Block, Chunk
 from bridges._core.lane import Lane
+from bridges._core.sizes import total
 from bridges._core.snapshot import Group
 from bridges._insight import sites
 from bridges._insight.records import Sample, Trace
@@ -153,8 +154,7 @@ class Recorder:
         """Ask the pool what it has reserved: now and then, and whenever it must have grown."""
         with lane.working():
             self._reserved_by_lane[lane] = lane.usage().reserved
-        amounts = tuple(self._reserved_by_lane.values())
-        self._reserved = None if None in amounts else sum(filter(None, amounts))
+        self._reserved = total(self._reserved_by_lane.values())
         self._gauge_above = 1 << 63 if self._reserved is None else self._reserved
         self._gauge_due = self._last_at + _GAUGE_SECONDS
 

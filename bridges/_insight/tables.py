@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bridges._core.client import NOT_IMPORTED
-from bridges._core.sizes import pretty
+from bridges._core.sizes import pretty, total
 from bridges._core.snapshot import Group, HeapStats, Snapshot, grouped
 from bridges._insight.records import Holder, Trace
 
@@ -89,8 +89,8 @@ def survivors(it: Trace) -> Table:
     rows = _line_rows(it.survivors)
     if it.native_growth:
         rows.append((NATIVE, "", pretty(it.native_growth), ""))
-    total = sum(group.nbytes for group in it.survivors) + it.native_growth
-    return Table(f"Still live: {pretty(total)}", _LINES, *_cut(rows, _heap_notes(it.nrt)))
+    nbytes = sum(group.nbytes for group in it.survivors) + it.native_growth
+    return Table(f"Still live: {pretty(nbytes)}", _LINES, *_cut(rows, _heap_notes(it.nrt)))
 
 
 _LINES = "line", "library", "size", "blocks"
@@ -121,8 +121,7 @@ def cluster(workers: Mapping[str, Snapshot]) -> Table:
     rows = [(name, now.pool or "none", *cells(figures(now))) for name, now in workers.items()]
     if len(workers) > 1:
         columns = zip(*map(figures, workers.values()), strict=True)
-        totals = [None if None in column else sum(column) for column in columns]
-        rows.append(("total", "", *cells(totals)))
+        rows.append(("total", "", *cells([total(column) for column in columns])))
     return Table(f"{len(workers)} worker(s)", ("worker", "pool", *_FIGURES), rows)
 
 

@@ -20,8 +20,8 @@ class NumbaClient(Client):
         self._numba = numba
         self._driver: Any = numba.driver
         self._class_before: Any = None
-        self._replaced: dict[Any, Any] = {}  # by our manager
-        self._swapped_out: set[Any] = set()  # they own the memory of older arrays
+        # Other people's managers, to put back, and any that own the memory of older arrays.
+        self._swapped_out: list[Any] = []
 
     def attach(self, pool: Pool) -> None:
         driver, contexts = self._driver, self._numba.contexts()
@@ -38,7 +38,7 @@ class NumbaClient(Client):
         for context in contexts:
             old = context.memory_manager
             if not (isinstance(old, ours) and (old._lane is None or old._lane.pool is pool)):
-                self._replaced[self._swap(context, ours(context=context))] = old
+                self._swap(context, ours(context=context))
 
     def detach(self) -> None:
         driver = self._driver
@@ -47,10 +47,11 @@ class NumbaClient(Client):
             driver._memory_manager = self._class_before or built_in
         for context in self._numba.contexts():
             if isinstance(context.memory_manager, NumbaManager):
-                old = self._replaced.pop(context.memory_manager, None)
-                if old is None or isinstance(old, NumbaManager):
-                    old = (self._class_before or built_in)(context=context)
-                self._swap(context, old).initialize()
+                earlier = self._swapped_out_of(context.device.id)
+                theirs = [manager for manager in earlier if not isinstance(manager, NumbaManager)]
+                old = theirs[-1] if theirs else (self._class_before or built_in)(context=context)
+                self._swap(context, old)
+                old.initialize()
 
     def status(self, pool: Pool, device: int) -> LibraryRecord:
         contexts = [c for c in self._numba.contexts() if c.device.id == device]
@@ -65,8 +66,8 @@ class NumbaClient(Client):
             if context.device.id == device and isinstance(manager, NumbaManager):
                 manager._lane = None
         # Numba resets only the manager in place. The others would free stale addresses later.
-        for manager in [m for m in self._swapped_out if m.context.device.id == device]:
-            self._swapped_out.discard(manager)
+        for manager in self._swapped_out_of(device):
+            self._swapped_out.remove(manager)
             with contextlib.suppress(Exception):  # under a sticky error, as Numba's own reset will
                 manager.reset()
 
@@ -84,16 +85,21 @@ class NumbaClient(Client):
         module = manager if isinstance(manager, str) else manager.__module__
         return module == "rmm.allocators.numba" and may_replace_rmm(pool)
 
-    def _swap(self, context: Any, new: Any) -> Any:
+    def _swap(self, context: Any, new: Any) -> None:
         """The two share one queue of frees, so that `defer_cleanup` covers older arrays too."""
-        new.deallocations = queue = context.memory_manager.deallocations
+        old = context.memory_manager
+        new.deallocations = queue = old.deallocations
         queue.memory_capacity = 0  # older arrays are given back as they die, not ten at a time
         queue.clear()
-        if getattr(context.memory_manager, "allocations", None):
-            self._swapped_out.add(context.memory_manager)
-        self._swapped_out.discard(new)
+        self._swapped_out = [
+            manager
+            for manager in (*self._swapped_out, old)
+            if manager is not new and (not _is_ours(type(manager)) or manager.allocations)
+        ]
         context.memory_manager = new
-        return new
+
+    def _swapped_out_of(self, device: int) -> list[Any]:
+        return [manager for manager in self._swapped_out if manager.context.device.id == device]
 
 
 def _is_ours(manager: Any) -> bool:
