@@ -6,7 +6,7 @@ import contextlib
 import functools
 from typing import Any
 
-from bridges._clients.numba import flavour, heap
+from bridges._clients.numba import flavour, heap, launch
 from bridges._clients.numba.manager import NumbaManager, class_for
 from bridges._core import lifetime
 from bridges._core.client import Client, clients, may_replace_rmm, outside, through_us
@@ -35,6 +35,7 @@ class NumbaClient(Client):
         if not _is_ours(chosen):
             self._class_before = driver._memory_manager
         driver._memory_manager = ours = class_for(pool)
+        launch.shorten(self._numba)
         for context in contexts:
             old = context.memory_manager
             if not (isinstance(old, ours) and (old._lane is None or old._lane.pool is pool)):
@@ -43,6 +44,7 @@ class NumbaClient(Client):
     def detach(self) -> None:
         driver = self._driver
         built_in = driver.NumbaCUDAMemoryManager
+        launch.restore(self._numba)
         if _is_ours(driver._memory_manager):
             driver._memory_manager = self._class_before or built_in
         for context in self._numba.contexts():
