@@ -21,7 +21,7 @@ class _Source:
     """The resources behind one device: the user's, or else a pool of our own that starts empty."""
 
     def __init__(self, mr: Any, adopted: Any, limit: int | None) -> None:
-        self.adopted = adopted
+        self.adopted, self.limit = adopted, limit
         resource = adopted or mr.CudaMemoryResource()
         if limit is not None:
             resource = mr.LimitingResourceAdaptor(resource, limit)
@@ -92,6 +92,7 @@ class RmmPool(Pool):
             reserved=total(map(self._reserved, sources)),
             used=sum(source.used_bytes() for source in sources),
             most_used=sources[0].most_used_bytes(),
+            limit=sources[0].limit,
         )
 
     def _restart_peak(self, device: int) -> None:
@@ -123,11 +124,11 @@ class RmmPool(Pool):
 
     def _set_limit(self, device: int, nbytes: int | None) -> None:
         self._limits[device] = nbytes
-        if self._client.can_change_resource(device):
-            self._renew(device)
+        self._keep_up(device)
 
     def _lose(self, device: int) -> None:
         source = self._sources.pop(device)
+        self._limits.pop(device, None)
         leak((source, self._earlier.pop(device)))
         if source.adopted is not None and not self._is_stateless(source.adopted):
             _lost.append(source.adopted)
@@ -138,16 +139,19 @@ class RmmPool(Pool):
         return source in self._client.chain(self._given)
 
     def _rmm_resource(self, device: int) -> Any:
-        if self._sources[device].adopted is not self._wanted(device):
-            self._renew(device)
+        self._keep_up(device)
         if self._limits.get(device) and self._earlier[device]:
             return None  # the limiting adaptor does not know of the earlier buffers
         return self._sources[device].resource
 
-    def _renew(self, device: int) -> None:
-        self._open(device)
-        if lane := self._lanes.get(device):
-            lane.renew()
+    def _keep_up(self, device: int) -> None:
+        """Make new resources if the limit has changed, or the resource that the user has set."""
+        source, limit = self._sources[device], self._limits.get(device)
+        if self._client.can_change_resource(device):
+            if source.limit != limit or source.adopted is not self._wanted(device):
+                self._open(device)
+                if lane := self._lanes.get(device):
+                    lane.renew()
 
     def _wanted(self, device: int) -> Any:
         if self._given and (device == self._given_device or self._is_stateless(self._given)):

@@ -2,6 +2,7 @@
 
 import pytest
 import rmm
+import rmm.statistics
 
 import bridges
 from bridges._core.driver import memory
@@ -79,6 +80,33 @@ def test_an_adaptor_put_on_after_install_still_shares(pool):
     assert now.libraries["rmm"].shared
     assert now.live_bytes == counted.allocation_counts.current_bytes == MIB
     del buffer
+
+
+@pytest.mark.parametrize("name", ["rmm", "driver"])
+def test_a_limit_set_under_an_adaptor_warns_and_binds_once_it_is_off(name):
+    bridges.install(name)
+    with rmm.statistics.statistics():
+        with pytest.warns(RuntimeWarning, match="not bound by the limit.*Set the limit first"):
+            bridges.install(limit="64MiB")
+        assert "not bound" in bridges.snapshot().libraries["rmm"].reason
+        with pytest.raises(MemoryError):
+            allocate("numba", 65 * MIB)
+    bridges.install()
+    assert "not bound" not in bridges.snapshot().libraries["rmm"].reason
+    with pytest.raises(MemoryError):
+        allocate("rmm", 65 * MIB)
+
+
+def test_a_limit_that_cannot_be_lifted_under_an_adaptor_still_shows():
+    bridges.install("rmm", limit="64MiB")
+    with rmm.statistics.statistics():
+        with pytest.warns(RuntimeWarning, match="keeps to 64.0 MiB"):
+            bridges.install(limit=None)
+        with pytest.raises(bridges.OutOfMemoryError) as caught:
+            allocate("numba", 65 * MIB)
+        assert (caught.value.cause, caught.value.limit_bytes) == ("limit", 64 * MIB)
+    bridges.install()
+    assert allocate("numba", 65 * MIB) is not None
 
 
 def test_a_resource_set_after_install_is_left_alone(pool):

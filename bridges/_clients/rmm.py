@@ -18,6 +18,7 @@ from bridges._core.driver import api
 from bridges._core.lane import Lane
 from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
+from bridges._core.sizes import pretty
 from bridges._core.snapshot import LibraryRecord
 from bridges._core.streams import as_stream
 from bridges.errors import StateError
@@ -75,6 +76,7 @@ class RmmClient(Client):
         self._serves: Pool | None = None  # the pool that `ours` draw on
         self._callbacks: dict[int, Any] = {}
         self._native: dict[int, Any] = {}  # the pool's resource inside `ours`
+        self._limits: dict[int, int | None] = {}  # those that `_native` keep to
 
     def wrapped(self, device: int) -> bool:
         """Whether the user has put an adaptor over our resource for the present pool."""
@@ -129,13 +131,29 @@ class RmmClient(Client):
             return outside(f"it has left: its resource was set to a {name} after install()")
         if device not in self._native:
             return through_us(pool)
-        reason = "allocates natively; pass its objects to kernels through to_numba()"
+        reason = self._limit_trouble(pool._lanes[device]) or (
+            "allocates natively; pass its objects to kernels through to_numba()"
+        )
         return LibraryRecord(shared=True, stream_safe=False, recovers=True, reason=reason)
+
+    def _limit_trouble(self, lane: Lane) -> str:
+        """A new limit takes a new resource, which cannot be put under the user's adaptor."""
+        if lane.device not in self._native or self._limits[lane.device] == lane.limit:
+            return ""
+        earlier = self._limits[lane.device]
+        return (
+            ("is not bound by the limit" if earlier is None else f"keeps to {pretty(earlier)}")
+            + ", because an adaptor (rmm.statistics adds one) was put over its resource before the "
+            "limit changed. Set the limit first; or take the adaptor off and call install() again."
+        )
 
     def serve(self, lane: Lane) -> None:
         device = lane.device
         if not is_ours(rmm.mr.get_per_device_resource(device)):
+            if self.wrapped(device) and (trouble := self._limit_trouble(lane)):
+                warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
             return
+        self._limits[device] = lane.limit
         native = lane.pool._rmm_resource(device)
         if native is None:
             self._use_callback(lane.pool, device)
