@@ -13,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -43,14 +44,15 @@ def call(program: str, *arguments: str) -> None:
         sys.exit(code)
 
 
-def set_up(extras: list[str]) -> None:
+def set_up(extras: list[str], groups: list[str]) -> None:
     project = (ROOT / "pyproject.toml").read_text()
-    stamps = [VENV / f"{extra}.installed" for extra in extras]
+    stamps = [VENV / f"{name}.installed" for name in extras + groups]
     if all(stamp.exists() and stamp.read_text() == project for stamp in stamps):
         return
     print(f"Installing pool-bridges[{','.join(extras)}] into {VENV}", flush=True)
     venv.create(VENV, with_pip=True)
-    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]")
+    tools = [need for name in groups for need in tomllib.loads(project)["dependency-groups"][name]]
+    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools)
     for stamp in stamps:
         stamp.write_text(project)
 
@@ -60,8 +62,11 @@ def main(task: str = "", *arguments: str) -> None:
         sys.exit(__doc__)
     major = driver_major()
     cuda = "cu12" if major == 12 else "cu13"
-    extras = [cuda] if task in ("demo", "bench", "doctor") else [cuda, "test"]
-    set_up(extras + [f"test-{cuda}"] * (task == "test" and major is not None))
+    if task in ("demo", "bench", "doctor"):
+        set_up([cuda], [])
+    else:
+        on_gpu = task == "test" and major is not None
+        set_up([cuda, "dask", "plot"], ["test", f"gpu-{cuda}"] if on_gpu else ["test"])
     if task in MODULES:
         call("python", "-m", *MODULES[task], *arguments)
         return
