@@ -92,4 +92,5 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    # help() reads each of these, and `dask` raises without its extra.
+    return [*__all__, *(name for name in _SUBMODULES if name != "dask")]

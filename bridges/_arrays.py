@@ -19,7 +19,7 @@ from bridges._core import layout
 from bridges._core.driver import api
 from bridges._core.driver.api import current_device
 from bridges._core.loans import Loan
-from bridges._core.sizes import whole
+from bridges._core.sizes import address
 from bridges._core.streams import as_stream, handle_of
 from bridges.errors import StateError
 
@@ -103,9 +103,7 @@ def device_array_from_ptr(
     gone; neither waits for the GPU. A bare `np.datetime64` means milliseconds.
     """
     arrays = _arrays or _load_numba()
-    if type(ptr).__name__ == "CUdeviceptr":
-        ptr = int(ptr)
-    ptr = whole(ptr, "ptr")
+    ptr = address(ptr, "ptr")
     if finalizer is not None and not callable(finalizer):
         raise TypeError(f"finalizer must be callable, not {finalizer!r}")
     if np.dtype(dtype) == np.dtype("M8"):
@@ -141,9 +139,8 @@ def to_numba(array: Any, *, stream: Any = None) -> Any:
             return _other_to_numba(arrays, array, stream)
     data = array.data
     memory, device = data.mem, data.device_id
-    template = arrays.seen.get((array.shape, array.strides, array.dtype)) or arrays.first_seen(
-        array
-    )
+    key = array.shape, array.strides, array.dtype
+    template = arrays.seen.get(key) or arrays.first_seen(*key)
     if type(memory) is _cupy_shared:
         keeps = array
     elif getattr(memory, "identity", "") == "Memory":  # plain device memory from a pool of CuPy's

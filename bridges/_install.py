@@ -48,7 +48,7 @@ class _SimulatorPool(Pool):
         raise StateError(_SIMULATOR)
 
     def snapshot(self, device: int | None = None) -> Snapshot:
-        libraries = {name: outside(_SIMULATOR) for name in ("numba", "cupy", "rmm")}
+        libraries = {name: outside(_SIMULATOR) for name in LIBRARIES}
         return Snapshot(self._name, 0, 0, 0, None, 0, (), libraries)
 
 

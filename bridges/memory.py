@@ -9,14 +9,14 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridges._core import bounds, captures
 from bridges._core.block import Block
 from bridges._core.driver import api, memory
 from bridges._core.driver.context import gpus
 from bridges._core.pinned import pinned
-from bridges._core.sizes import whole
+from bridges._core.sizes import address, whole
 from bridges._core.streams import DEFAULT, Stream, as_stream
 from bridges._install import active_pool
 
@@ -41,10 +41,15 @@ _on_device: dict[int, tuple[Block, Stream]] = {}
 _on_host: dict[int, tuple[Block, Stream]] = {}
 
 
-def memory_info() -> tuple[int, int]:
+class _MemoryInfo(NamedTuple):
+    free: int
+    total: int
+
+
+def memory_info() -> _MemoryInfo:
     """`(free, total)` bytes of the current device. What the pool has idle counts as free."""
     lane = active_pool()._lanes[api.current_device()]
-    return lane.available_bytes(), lane.card_bytes
+    return _MemoryInfo(lane.available_bytes(), lane.card_bytes)
 
 
 def malloc(nbytes: int) -> int:
@@ -67,7 +72,7 @@ def free(ptr: int) -> None:
 
 def free_async(ptr: int, stream: Any = None) -> None:
     """Free memory once the work now on `stream` is done; with stream safety on, on every stream."""
-    stream = _stream(stream)
+    ptr, stream = address(ptr, "ptr"), _stream(stream)
     block, taken_on = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
     if not block._lane.holding.safe and stream.handle != taken_on.handle:
         with gpus[block.device].current():
@@ -86,6 +91,7 @@ def malloc_host(nbytes: int) -> int:
 
 def free_host(ptr: int) -> None:
     """Free memory from `malloc_host`. It is reused only after the GPU has finished with it."""
+    ptr = address(ptr, "ptr")
     _pop(_on_host, ptr, "malloc_host", "free" if ptr in _on_device else None)[0].release()
 
 
@@ -97,11 +103,8 @@ def memset(ptr: int, value: int, nbytes: int) -> None:
 
 def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
     """Queue `memset` on `stream`."""
-    value, nbytes, handle = (
-        whole(value, "value", 255),
-        whole(nbytes, "nbytes"),
-        _stream(stream).handle,
-    )
+    value, nbytes = whole(value, "value", 255), whole(nbytes, "nbytes")
+    handle = _stream(stream).handle
     with gpus[api.current_device()].current():
         ptr, where = _checked(ptr, nbytes, "the fill")
         if nbytes and where is None and not captures.active:
@@ -137,6 +140,7 @@ def memcpy_peer_async(
 ) -> None:
     """Queue `memcpy_peer` on `stream`, which belongs to the current device."""
     nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
+    dst, src = address(dst, "dst"), address(src, "src")
     dst_device, src_device = api.checked_device(dst_device), api.checked_device(src_device)
     with gpus[api.current_device()].current():
         for ptr, device, end in ((dst, dst_device, "destination"), (src, src_device, "source")):
@@ -144,7 +148,7 @@ def memcpy_peer_async(
             if nbytes and (where is None or where.device != device):
                 raise ValueError(f"the copy's {end}, {ptr:#x}, is not memory of GPU {device}")
         if nbytes:
-            memory.copy_peer(int(dst), dst_device, int(src), src_device, nbytes, handle)
+            memory.copy_peer(dst, dst_device, src, src_device, nbytes, handle)
 
 
 def _stream(stream: Any) -> Stream:
@@ -163,7 +167,7 @@ def _wait() -> None:
 def _pop(
     table: dict[int, tuple[Block, Stream]], ptr: int, source: str, instead: str | None
 ) -> tuple[Block, Stream]:
-    entry = table.pop(whole(ptr, "ptr"), None)
+    entry = table.pop(ptr, None)
     if entry is None:
         cause = f"use {instead}()" if instead else "it was freed already, or came from elsewhere"
         raise ValueError(f"{ptr:#x} is not a live address from {source}(): {cause}")
@@ -171,7 +175,7 @@ def _pop(
 
 
 def _checked(ptr: int, nbytes: int, what: str) -> tuple[int, memory.Location | None]:
-    ptr = whole(ptr, "an address")
+    ptr = address(ptr, what)
     if not nbytes:
         return ptr, None
     if not ptr:

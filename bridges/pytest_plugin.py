@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Generator, Iterator
 
 import pytest
 
 __all__ = ["no_gpu_leaks"]
 
-_RUNNING = pytest.StashKey[bool]()
+# Every pytest in the environment loads this module, so it asks nothing new of pytest.
+_running: weakref.WeakSet[pytest.Item] = weakref.WeakSet()
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def no_gpu_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
     """
     import bridges
 
-    if request.node.stash.get(_RUNNING, False):
+    if request.node in _running:
         pytest.fail("no_gpu_leaks must be asked for before the test starts", pytrace=False)
     ours = bridges.current_pool() is None
     if ours:
@@ -33,7 +35,7 @@ def no_gpu_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if "no_gpu_leaks" not in getattr(item, "fixturenames", ()):
-        item.stash[_RUNNING] = True
+        _running.add(item)
         return (yield)
     from bridges._insight.leaks import LeakCheck
 

@@ -66,6 +66,19 @@ def test_run_refuses_bad_input_before_the_script_starts(folder, arguments, messa
     assert (folder / "beside.py").read_text() == "SIZE = 3 << 20"
 
 
+def test_run_stops_a_script_that_would_swallow_its_failure(tmp_path):
+    (tmp_path / "job.py").write_text("try: import cupy\nexcept Exception: pass\nprint('ran')")
+    done = run("-m", "bridges", "run", "job.py", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
+    assert re.match("bridges run: .*NVIDIA driver", done.stderr)
+
+
+def test_run_asks_for_the_pools_package_first(folder):
+    code = "import sys; sys.modules['rmm'] = None; import bridges.__main__ as m; exit(m.main())"
+    done = run("-c", code, "run", "--pool", "RMM", "beside.py", cwd=folder)
+    assert done.returncode == 2 and "pip install rmm-cu13" in done.stderr
+
+
 def test_run_starts_cuda_late_and_waits_for_threads(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, sys, threading, time\n"

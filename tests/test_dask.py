@@ -9,7 +9,7 @@ import bridges
 import bridges.dask
 from tests.support import ACTIVATE, FAKE, MIB, allocate, script
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("dask")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
 
 

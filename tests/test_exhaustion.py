@@ -33,7 +33,21 @@ def test_sizes_as_people_type_them(text, size):
 
 @pytest.mark.parametrize(
     "text",
-    [0.8, 8.0, "8", "0.8", "", "lots", "8 bananas", "8,5GB", "-1GB", "120%", "nan%", float("inf")],
+    [
+        0.8,
+        8,
+        8.0,
+        "8",
+        "0.8",
+        "",
+        "lots",
+        "8 bananas",
+        "8,5GB",
+        "-1GB",
+        "120%",
+        "nan%",
+        float("inf"),
+    ],
 )
 def test_an_unclear_size_gets_the_forms_to_use(text):
     with pytest.raises(ValueError, match=r'"8GiB".*"80%"'):
@@ -102,6 +116,13 @@ def test_a_callback_that_frees_nothing_or_allocates_cannot_loop(pool):
         allocate("numba", 200 * MIB)
     assert 0 < len(calls) < 100
     del kept
+
+
+def test_room_made_by_a_callback_that_returns_nothing_is_used(pool):
+    bridges.install(limit=LIMIT)
+    cache = [allocate("numba", 200 * MIB)]
+    pool.on_out_of_memory(lambda nbytes: cache.clear())
+    assert allocate("numba", 200 * MIB) is not None
 
 
 def test_an_error_in_a_callback_reaches_the_caller(pool):

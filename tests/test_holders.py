@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import sys
 import types
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_variables_entries_and_attributes_largest_first():
     touchy = Touchy()
     touchy.inside = allocate("cupy", 3 * MIB)
     found = bridges.holders()
-    assert [holder[:3] for holder in found] == [
+    assert [astuple(holder)[:3] for holder in found] == [
         ("plain", 9 * MIB, NUMBA),
         ("nested['runs'][1][0]", 8 * MIB, "cupy"),
         ("model.weights", 7 * MIB, "cupy"),
@@ -123,4 +124,6 @@ def test_rmms_memory_with_no_name_is_not_nothing(name):
     bridges.install(name)
     hidden = np.empty(1, object)  # the collector does not see into these
     hidden[0] = allocate("rmm", MIB)
-    assert [holder[:2] for holder in bridges.holders()] == [("(no name, not attributed)", MIB)]
+    assert [astuple(holder)[:2] for holder in bridges.holders()] == [
+        ("(no name, not attributed)", MIB)
+    ]

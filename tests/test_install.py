@@ -166,6 +166,16 @@ def test_what_auto_chooses(before, chosen):
     )
 
 
+def test_every_library_has_a_record():
+    script("""
+        import bridges
+        for step in (bridges.trim, lambda: bridges.install("driver", libraries=[])):
+            step()
+            records = bridges.snapshot().libraries
+            assert len(records) == 6 and records["torch"].reason == "not imported", records
+    """)
+
+
 def test_a_missing_package_is_named():
     script("""
         import sys, pytest, bridges
@@ -186,8 +196,9 @@ def test_importing_loads_no_gpu_library():
     code = """if True:
         import sys, bridges
         assert "numpy" not in sys.modules
-        for name in set(dir(bridges)) - {"dask"}:
+        for name in dir(bridges):
             getattr(bridges, name)
+        assert "distributed" not in sys.modules  # or help(bridges) would need the extra
         loaded = {"cupy", "numba", "rmm", "torch", "cuda.bindings", "cuda.core"} & set(sys.modules)
         assert not loaded, loaded
     """
@@ -226,7 +237,7 @@ def test_under_the_simulator_nothing_is_attached():
     code = """if True:
         import pytest, bridges
         with pytest.warns(RuntimeWarning, match="attached nothing.*simulator"):
-            bridges.install("cupy", limit="8GiB")
+            bridges.install(bridges.DriverPool(), limit="8GiB")
         from numba import cuda
         array = bridges.device_array((2, 3))
         assert type(array) is type(cuda.device_array(1)) and array.shape == (2, 3)

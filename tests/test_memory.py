@@ -41,7 +41,20 @@ def test_with_no_pool_it_comes_from_the_driver():
     assert contents(ptr, MIB) == {200} and bridges.snapshot().live_bytes == MIB
     free, total = memory.memory_info()
     assert 0 < free < total == bridges.snapshot().card_total_bytes
+    assert memory.memory_info().total == total
     memory.free(ptr)
+
+
+def test_the_libraries_own_pointers_are_addresses():
+    bridges.install("cupy")
+    ours, theirs = allocate("numba", 8), allocate("cupy", 8)
+    pointers = ours.gpu_data, ours.gpu_data.device_pointer, ours.device_ctypes_pointer, theirs.data
+    for value, pointer in enumerate([*pointers, ctypes.c_void_p(address(ours)), ours[1:].gpu_data]):
+        memory.memset(pointer, value, 4)
+        assert bridges.device_array_from_ptr(pointer, 4, "u1").copy_to_host()[3] == value
+    for array in (ours, theirs, np.zeros(8)):
+        with pytest.raises(TypeError, match="destination must be an address.*ctypes.data"):
+            memory.memcpy(array, address(ours), 8)
 
 
 def test_a_failure_raises_and_zero_bytes_have_an_address(pool):

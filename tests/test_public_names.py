@@ -106,5 +106,5 @@ def test_members(kind):
 
 @pytest.mark.parametrize("kind", FIELDS)
 def test_fields(kind):
-    names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+    names = [field.name for field in dataclasses.fields(kind)]
     assert [name for name in names if not name.startswith("_")] == FIELDS[kind].split()

@@ -106,7 +106,7 @@ def test_imported_too_early_it_keeps_its_cache_and_tensors_convert():
         assert back.data_ptr() == tensor.data_ptr()
         with pytest.raises(TypeError, match="not a GPU array"):
             bridges.to_numba(torch.ones(3))
-        assert ("tensor", 48, "torch") in [holder[:3] for holder in bridges.holders()]
+        assert ("tensor", 48, "torch") in [(h.name, h.nbytes, h.library) for h in bridges.holders()]
     """)
 
 

@@ -18,7 +18,7 @@ from bridges._clients.libraries import LIBRARIES, plain
 from bridges._insight import html, tables, text
 from bridges._insight.tracking import Tracker, track
 from bridges.driver_pool import DriverPool
-from bridges.errors import DriverError
+from bridges.errors import BridgesError, DriverError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _TOO_LATE = (
@@ -35,6 +35,8 @@ class _Session:
 
     def __init__(self, pool: str, limit: str | None) -> None:
         _install.checked_options(pool, limit)
+        if (library := LIBRARIES.get(plain(pool))) and not library.installed():
+            raise ValueError(f"--pool {pool} needs a package: pip install {library.pip_name}")
         self._pool, self._limit = pool, limit
         self.tracker: Tracker | None = None
         self.visible_devices: str | None = None
@@ -48,7 +50,10 @@ class _Session:
     def _begin(self, _: object) -> None:
         if not self._begun:
             self._begun, self.visible_devices = True, os.environ.get(_VISIBLE)
-            _install.install(self._pool, limit=self._limit)
+            try:
+                _install.install(self._pool, limit=self._limit)
+            except BridgesError as error:  # the script might take it for a failure of its import
+                raise SystemExit(f"bridges run: {error}") from None
             self.tracker = track().__enter__()
 
 

@@ -14,7 +14,7 @@ import wrapt
 from bridges._clients import libraries, torch
 from bridges._clients.libraries import LIBRARIES
 from bridges._core import loans
-from bridges._core.client import Client, awaited, clients
+from bridges._core.client import Client, clients, known
 from bridges._core.driver import api
 from bridges._core.options import Options
 from bridges._core.pinned import pinned
@@ -35,6 +35,9 @@ _REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
 @functools.cache
 def watch() -> None:
     """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
+    if libraries.simulated():
+        return
+    known.extend(LIBRARIES)
     for name, library in LIBRARIES.items():
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
     for module in _REPLACE_ALLOCATORS_ON_IMPORT:
@@ -46,7 +49,6 @@ def _on_import(name: str, _: ModuleType) -> None:
     client.name = name
     with lock:
         clients[name] = client
-        awaited.discard(name)
         if pool is not None:
             _join(client, pool)
 
@@ -126,13 +128,10 @@ def _attach_all(
     wanted = names
     torch.prepare(new if _is_wanted("torch") else None)
     pool = new
-    awaited.clear()
-    for name, library in LIBRARIES.items():
+    for name in LIBRARIES:
         if client := clients.get(name):
             must = (named and names is not None) or (strict and not client.optional)
             _join(client, new, must=must)
-        elif _is_wanted(name) and library.installed():
-            awaited.add(name)
 
 
 def _is_wanted(name: str) -> bool:
@@ -149,7 +148,6 @@ def _join(client: Client, target: Pool, *, must: bool = False) -> None:
 def _detach_all() -> None:
     global pool, wanted
     pool = wanted = None
-    awaited.clear()
     for client in tuple(clients.values()):
         client.leave("")
     torch.prepare(None)

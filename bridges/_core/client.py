@@ -74,12 +74,14 @@ class Client:
         return None
 
 
+NOT_IMPORTED = "not imported"
+
+known: list[str] = []  # the libraries that get a client when they are imported
 clients: dict[str, Client] = {}
-awaited: set[str] = set()  # installed libraries that will join when they are imported
 
 
 def statuses(pool: Pool, device: int) -> dict[str, LibraryRecord]:
-    records = {name: outside(NOT_IMPORTED) for name in sorted(awaited)}
+    records = {name: outside(NOT_IMPORTED) for name in known}
     for name, client in tuple(clients.items()):
         if client.pool is pool:
             records[name] = client.status(pool, device)
@@ -88,9 +90,6 @@ def statuses(pool: Pool, device: int) -> dict[str, LibraryRecord]:
         else:
             records[name] = outside(client.refusal or "no pool is installed")
     return records
-
-
-NOT_IMPORTED = "not imported yet"
 
 
 def may_replace_rmm(pool: Pool) -> bool:

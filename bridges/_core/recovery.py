@@ -67,12 +67,15 @@ def _remedies(lane: Lane, nbytes: int) -> Iterator[None]:
             fruitless = 0
             while fruitless < _MOST_FRUITLESS_CALLS:
                 before = lane.available_bytes()
-                if not _call(callback, nbytes):
+                again = _call(callback, nbytes)
+                if not again and lane.available_bytes() <= before:
                     break
                 drain_all(lane.device)
                 yield
                 _free_the_card(lane)
                 yield
+                if not again:  # it made room without saying so, but not enough
+                    break
                 fruitless = 0 if lane.available_bytes() > before else fruitless + 1
     # Other threads may have taken the room that we made, and freed it again since.
     for _ in range(_MOST_ROUNDS):

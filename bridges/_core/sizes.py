@@ -1,7 +1,8 @@
-"""Byte counts: as users give them, and as we print them."""
+"""Byte counts and addresses: as users give them, and as we print them."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 import numbers
 import operator
@@ -17,12 +18,26 @@ LARGEST = (1 << 63) - 1
 
 def whole(value: Any, name: str, largest: int = LARGEST) -> int:
     """`value` as an int from 0 to `largest`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", None):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if not 0 <= number <= largest:
         raise ValueError(f"{name} must be from 0 to {largest:,}, not {number:,}")
     return number
+
+
+def address(value: Any, name: str) -> int:
+    """An integer, or a pointer of ctypes, cuda-bindings, CuPy or Numba, as an int."""
+    if isinstance(value, ctypes.c_void_p | ctypes.c_size_t):
+        return value.value or 0
+    if hasattr(value, "shape") and value.shape:
+        raise TypeError(
+            f"{name} must be an address, not an array: NumPy's is .ctypes.data, CuPy's .data and "
+            "Numba's .gpu_data"
+        )
+    value = getattr(value, "device_pointer", value)
+    is_pointer = type(value).__name__ in ("CUdeviceptr", "MemoryPointer", "PinnedMemoryPointer")
+    return whole(int(value) if is_pointer else value, name)
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ def parse_size(value: Any, name: str) -> Size:
     forms = f'give {name} as an integer of bytes, with a unit ("8GiB", "8 GB"), or as "80%"'
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise TypeError(f"{name}={value!r} is not a size: {forms}")
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, numbers.Integral) and not 0 < int(value) < KIB:
         return whole(value, name)
     text = str(value).strip().replace("IB", "iB")
     try:
@@ -58,7 +73,7 @@ def parse_size(value: Any, name: str) -> Size:
         raise ValueError(f"{name}={value!r} is out of range: {forms}")
     if text.endswith("%"):
         return Share(number / 100)
-    # 8e9 can only be bytes; 0.8 and "8" could be a share of the card, or gigabytes.
+    # 8e9 can only be bytes; 0.8 and 8 could be a share of the card, or gigabytes.
     if not text[-1].isalpha() and 0 < number < MIB:
         raise ValueError(f"{name}={value!r} is ambiguous without a unit: {forms}")
     return int(number)

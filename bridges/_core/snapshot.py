@@ -6,10 +6,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 
-class BlockRecord(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class BlockRecord:
     ptr: int
     nbytes: int
     library: str
@@ -100,7 +100,8 @@ class Snapshot:
         return html.snapshot(self)
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True)
+class Group:
     """Blocks of one library, from one line."""
 
     library: str

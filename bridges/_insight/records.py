@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from bridges._core.snapshot import Group, HeapStats
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     seconds: float  # since tracking began
     live_bytes: dict[str, int]  # by library
     reserved_bytes: int | None
@@ -26,7 +26,8 @@ class Trace:
     nrt: HeapStats | None
 
 
-class Holder(NamedTuple):
+@dataclass(frozen=True)
+class Holder:
     """One piece of GPU memory, and the names that keep it alive."""
 
     name: str

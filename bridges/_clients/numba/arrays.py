@@ -96,11 +96,10 @@ class Arrays:
         array.__dict__ = attributes
         return array
 
-    def first_seen(self, array: Any) -> Template:
+    def first_seen(self, shape: Any, strides: Any, dtype: Any) -> Template:
         if len(self.seen) >= _MOST_LAYOUTS:
             self.seen.clear()
-        template = self.template(array.dtype, array.strides, "C", *array.shape)
-        self.seen[array.shape, array.strides, array.dtype] = template
+        self.seen[shape, strides, dtype] = template = self.template(dtype, strides, "C", *shape)
         return template
 
     def _construct(self, template: Template, pointer: Any, stream: Any) -> Any:
