@@ -52,14 +52,7 @@ class CupyPool(Pool):
         if limit and used + nbytes > limit:
             raise MemoryError  # CuPy would collect garbage before we could give up held blocks
         wanted = self._home if stream is gpu.stream or stream.handle <= LEGACY else stream.handle
-        current = self._cuda.get_current_stream()
-        try:
-            if current.ptr != wanted:
-                self._cuda.Stream.from_external(Stream(wanted)).use()
-            memory = pool.malloc(nbytes)
-        finally:
-            if current.ptr != wanted:
-                current.use()
+        memory = self._malloc(pool, nbytes, wanted)
         # What CuPy freed into that list itself is ready only in the default stream's order.
         others = used - self._lanes[device].taken_bytes
         unshared = getattr(self._cuda.get_allocator(), "__self__", None) is pool
@@ -68,6 +61,28 @@ class CupyPool(Pool):
                 gpu.link(LEGACY, stream.handle)
                 self._used_by_others[device] = others
         return memory.ptr, memory
+
+    def _has_room(self, nbytes: int, device: int) -> bool:
+        pool = self._on(device)
+        if 0 < pool.get_limit() < self._calls.total_bytes(pool) + nbytes + self._granularity:
+            return False  # CuPy would empty the pool and collect garbage before it tried to grow
+        try:
+            with self._client.NoGrowth():
+                self._malloc(pool, nbytes, self._home)
+        except MemoryError:
+            return False
+        return True
+
+    def _malloc(self, pool: Any, nbytes: int, stream: int) -> Any:
+        """From the free list of `stream`."""
+        current = self._cuda.get_current_stream()
+        if current.ptr == stream:
+            return pool.malloc(nbytes)
+        try:
+            self._cuda.Stream.from_external(Stream(stream)).use()
+            return pool.malloc(nbytes)
+        finally:
+            current.use()
 
     def _trim(self, device: int) -> None:
         self._client.free_idle(self._on(device))

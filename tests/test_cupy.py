@@ -192,3 +192,26 @@ def test_per_thread_default_streams_share_too():
         """,
         CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1",
     )
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_large_request_takes_held_chunks_back_only_if_the_pool_would_grow(has_room):
+    bridges.install("cupy", hold_limit="16MiB")
+    small = allocate("cupy", 1000)
+    allocate("cupy", 32 * MIB)
+    del small
+    before = bridges.snapshot()
+    array = allocate("cupy", (32 if has_room else 33) * MIB)
+    after = bridges.snapshot()
+    assert (before.held_bytes, after.held_bytes) == (1000, 1000 * has_room)
+    assert after.reserved_bytes - before.reserved_bytes == (0 if has_room else 33 * MIB)
+    del array
+
+
+@pytest.mark.gpu
+def test_a_small_chunk_cut_from_a_slab_does_not_make_the_pool_grow():
+    bridges.install("cupy", hold_limit="16MiB")
+    slab = address(allocate("cupy", 32 * MIB))
+    assert address(allocate("cupy", 1000)) == slab
+    assert address(allocate("cupy", 32 * MIB)) == slab
+    assert bridges.snapshot().reserved_bytes == 32 * MIB

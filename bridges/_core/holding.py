@@ -102,12 +102,11 @@ class Holding:
                 return stack.pop()
         return None
 
-    def make_room(self, nbytes: int, *, merges: bool) -> None:
+    def make_room(self, nbytes: int, may_need_ours: Callable[[int], bool]) -> None:
         """Called before a request that no idle chunk fits goes to the pool."""
-        # A pool that `merges` neighbours can be kept from serving a large request by one small
-        # chunk of ours, cut from the slab that it needs.
-        large = merges and nbytes >= self.batch_bytes
-        if (large and (self.pending or self.idle or self._sealed)) or self._crowded(nbytes):
+        holds_any = self.pending or self.idle or self._sealed
+        large = bool(nbytes >= self.batch_bytes and holds_any and may_need_ours(nbytes))
+        if large or self._crowded(nbytes):
             self._alone(lambda gpu: self._make_room(gpu, nbytes, large), wait=True)
         elif self._sealed or self._pinned:
             self.poll()

@@ -106,7 +106,7 @@ class Lane:
             reusable = next(mine, None)
             if reusable and (chunk := holding.reclaim(nbytes, reusable)):
                 return chunk
-        holding.make_room(nbytes, merges=self.pool._merges)
+        holding.make_room(nbytes, self._may_need_ours)
         if chunk := holding.near_fit(nbytes):
             return chunk
         loans.poll()
@@ -114,6 +114,13 @@ class Lane:
         if reusable is not None:
             reusable.add(chunk)
         return chunk
+
+    def _may_need_ours(self, nbytes: int) -> bool:
+        """One small chunk of ours, cut from the slab that a request needs, can make a pool grow."""
+        if not self.pool._merges or captures.paused():
+            return False
+        with gpus[self.device].current():
+            return not self.pool._has_room(nbytes, self.device)
 
     def _fetch(self, nbytes: int, stream: Stream | None) -> Chunk:
         """One attempt to get a chunk from the pool underneath."""

@@ -106,6 +106,10 @@ class Pool:
     def _give(self, ptr: int, nbytes: int, handle: Any, device: int) -> None:
         """Take a block back. The handle is dropped afterwards, which for many pools is enough."""
 
+    def _has_room(self, nbytes: int, device: int) -> bool:
+        """Whether `_take` is known to need no more of the card. It spares us giving chunks back."""
+        return False
+
     def _trim(self, device: int) -> None:
         """Give idle memory back to the card."""
 
