@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._clients import session
+from bridges._clients import session, torch
 from bridges._clients.numba.manager import NumbaManager
 from bridges._core import captures
 from bridges._core.driver.context import gpus
@@ -71,7 +71,7 @@ class DriverPool(Pool):
         return Usage(*map(self._pools[device].read, figures))
 
     def _restart_peak(self, device: int) -> None:
-        if "torch" not in sys.modules:  # its max_memory_allocated() reads the same mark
+        if not torch.uses_the_drivers_pool():  # its max_memory_allocated() reads the same mark
             self._pools[device].restart_peak()
 
     def _open(self, device: int) -> None:

@@ -1,6 +1,7 @@
 """A run uses the GPU if there is one, and else the fake driver. Unmarked tests run on either."""
 
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -65,6 +66,8 @@ def _libraries():
 
     from tests import support
 
+    if support.MLIR and importlib.util.find_spec("torch"):
+        import torch  # noqa: F401  (the first compilation would, in whichever test that came)
     support.numba_cuda().current_context()
     gc.collect()
     gc.freeze()  # so that the many collections in these tests are quick

@@ -1,6 +1,7 @@
 """PyTorch joins the driver's pool natively, and otherwise keeps a cache that we empty."""
 
 import os
+import sys
 
 import pytest
 
@@ -25,6 +26,7 @@ NAME = "PYTORCH_CUDA_ALLOC_CONF"
     ],
 )
 def test_the_backend_is_asked_for_unless_the_user_chose_one(monkeypatch, pool, theirs, expected):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)  # numba-cuda-mlir imports it
     monkeypatch.setenv(NAME, theirs) if theirs else monkeypatch.delenv(NAME, raising=False)
     bridges.install(pool)
     assert os.environ.get(NAME) == expected

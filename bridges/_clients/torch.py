@@ -10,7 +10,7 @@ import re
 import sys
 
 from bridges._clients import patches
-from bridges._core.client import Client
+from bridges._core.client import Client, clients
 from bridges._core.driver.memory import StreamOrderedPool
 from bridges._core.pool import Pool
 from bridges._core.snapshot import LibraryRecord
@@ -45,16 +45,24 @@ def _with_backend(settings: str | None) -> str:
     return ",".join(filter(None, (settings, f"backend:{_BACKEND}")))
 
 
+def uses_the_drivers_pool() -> bool:
+    client = clients.get("torch")
+    return isinstance(client, TorchClient) and client.backend() == _BACKEND
+
+
 class TorchClient(Client):
     optional = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
 
+    def backend(self) -> str | None:
+        return self._torch.cuda.get_allocator_backend() if self._torch.version.cuda else None
+
     def attach(self, pool: Pool) -> None:
-        if self._torch.version.cuda is None:
+        backend = self.backend()
+        if backend is None:
             raise StateError("this PyTorch was built without CUDA. Install a CUDA build.")
-        backend = self._torch.cuda.get_allocator_backend()
         if not pool._draws_on(StreamOrderedPool):
             remedy = 'call install("driver") before importing torch'
         elif backend != _BACKEND:
@@ -67,6 +75,8 @@ class TorchClient(Client):
         raise StateError(
             "PyTorch keeps its own cache, which is emptied when the pool runs out. "
             f"To share, {remedy}."
+            + " numba-cuda-mlir imports torch by itself."
+            * ("numba_cuda_mlir" in sys.modules)
         )
 
     def status(self, pool: Pool, device: int) -> LibraryRecord:
