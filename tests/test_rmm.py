@@ -1,5 +1,6 @@
 """RMM's resources are adopted, and RMM's own calls go on working."""
 
+import cupy
 import pytest
 import rmm
 import rmm.statistics
@@ -107,6 +108,24 @@ def test_a_limit_that_cannot_be_lifted_under_an_adaptor_still_shows():
         assert (caught.value.cause, caught.value.limit_bytes) == ("limit", 64 * MIB)
     bridges.install()
     assert allocate("numba", 65 * MIB) is not None
+
+
+def test_through_the_callback_a_limit_changes_under_an_adaptor():
+    bridges.install("rmm")
+    early = allocate("rmm", MIB)
+    bridges.install(limit="64MiB")  # with a buffer out, RMM goes over to the callback
+    with rmm.statistics.statistics():
+        bridges.install(limit=None)
+        assert allocate("rmm", 65 * MIB).size == 65 * MIB
+    del early
+
+
+def test_uninstall_under_an_adaptor_does_not_warn():
+    cupy.get_default_memory_pool().set_limit(64 * MIB)
+    bridges.install("rmm").snapshot()
+    rmm.statistics.enable_statistics()
+    bridges.uninstall()
+    assert not any(record.shared for record in bridges.snapshot().libraries.values())
 
 
 def test_a_resource_set_after_install_is_left_alone(pool):

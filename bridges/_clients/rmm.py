@@ -40,16 +40,16 @@ def is_ours(resource: Any) -> bool:
 def users_resource(device: int) -> Any:
     """The resource that the user has set, before us or since; None for RMM's default."""
     resource = rmm.mr.get_per_device_resource(device)
-    if is_ours(resource):
+    if is_ours(resource) or _client.wrapped(device):
         resource = _client.before[device]
     return None if type(resource) is rmm.mr.CudaMemoryResource else resource
 
 
 def can_change_resource(device: int) -> bool:
-    """Not while RMM waits to retry on the present one, nor under an adaptor of the user's."""
+    """Not while RMM waits to retry on the present one, nor reaches it under a user's adaptor."""
     if getattr(_thread, "recovering", False):
         return False
-    return not _client.wrapped(device)
+    return not (_client.wrapped(device) and device in _client.native)
 
 
 def _callback_resource(pool: Pool, device: int) -> Any:
@@ -75,8 +75,7 @@ class RmmClient(Client):
         self.ours: dict[int, Any] = {}
         self._serves: Pool | None = None  # the pool that `ours` draw on
         self._callbacks: dict[int, Any] = {}
-        self._native: dict[int, Any] = {}  # the pool's resource inside `ours`
-        self._limits: dict[int, int | None] = {}  # those that `_native` keep to
+        self.native: dict[int, Any] = {}  # the pool's resource inside `ours`
 
     def wrapped(self, device: int) -> bool:
         """Whether the user has put an adaptor over our resource for the present pool."""
@@ -106,7 +105,7 @@ class RmmClient(Client):
             )
         devices = self._unwrapped()
         if self._serves is not pool:
-            self._serves, self._callbacks, self._native = pool, {}, {}
+            self._serves, self._callbacks, self.native = pool, {}, {}
         for device in devices:
             current = rmm.mr.get_per_device_resource(device)
             if not is_ours(current):
@@ -115,13 +114,16 @@ class RmmClient(Client):
             # Going native makes a context, so on a device that has none it waits for first use.
             if api.device_count == 1 or api.has_context(device):
                 pool._lanes[device].announce()
+        for lane in tuple(pool._lanes.values()):
+            if trouble := self._limit_trouble(lane):
+                warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
 
     def detach(self) -> None:
         # Under an adaptor of the user's, ours must stay, and is remembered in case we come back.
         for device in [device for device in self.ours if not self._is_upstream(device)]:
             if rmm.mr.get_per_device_resource(device) is self.ours[device]:
                 rmm.mr.set_per_device_resource(device, self.before[device])
-            for state in (self.before, self.ours, self._callbacks, self._native):
+            for state in (self.before, self.ours, self._callbacks, self.native):
                 state.pop(device, None)
 
     def status(self, pool: Pool, device: int) -> LibraryRecord:
@@ -129,7 +131,7 @@ class RmmClient(Client):
         if self.ours.get(device) not in chain(current):
             name = type(current).__name__
             return outside(f"it has left: its resource was set to a {name} after install()")
-        if device not in self._native:
+        if device not in self.native:
             return through_us(pool)
         reason = self._limit_trouble(pool._lanes[device]) or (
             "allocates natively; pass its objects to kernels through to_numba()"
@@ -138,32 +140,32 @@ class RmmClient(Client):
 
     def _limit_trouble(self, lane: Lane) -> str:
         """A new limit takes a new resource, which cannot be put under the user's adaptor."""
-        if lane.device not in self._native or self._limits[lane.device] == lane.limit:
+        if lane.device not in self.native:
             return ""
-        earlier = self._limits[lane.device]
+        with lane.working():
+            earlier = lane.usage().limit
+        if earlier == lane.limit:
+            return ""
         return (
             ("is not bound by the limit" if earlier is None else f"keeps to {pretty(earlier)}")
-            + ", because an adaptor (rmm.statistics adds one) was put over its resource before the "
-            "limit changed. Set the limit first; or take the adaptor off and call install() again."
+            + ", because its resource cannot be replaced under an adaptor (rmm.statistics adds "
+            "one) or in a callback. Set the limit first, or call install() again afterwards."
         )
 
     def serve(self, lane: Lane) -> None:
         device = lane.device
         if not is_ours(rmm.mr.get_per_device_resource(device)):
-            if self.wrapped(device) and (trouble := self._limit_trouble(lane)):
-                warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
             return
-        self._limits[device] = lane.limit
         native = lane.pool._rmm_resource(device)
         if native is None:
             self._use_callback(lane.pool, device)
-        elif native is not self._native.get(device):
+        elif native is not self.native.get(device):
             callback = functools.partial(self._recover, lane, id(native))
             leak(callback)
             resource = rmm.mr.FailureCallbackResourceAdaptor(native, callback)
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
                 resource = rmm.mr.StatisticsResourceAdaptor(resource)  # rmm.statistics looks on top
-            self._native[device] = native
+            self.native[device] = native
             self._set(device, resource)
 
     def forget(self, device: int) -> None:
@@ -174,7 +176,7 @@ class RmmClient(Client):
         if device not in self._callbacks:
             self._callbacks[device] = _callback_resource(pool, device)
         self._set(device, self._callbacks[device])
-        self._native.pop(device, None)
+        self.native.pop(device, None)
 
     def _set(self, device: int, resource: Any) -> None:
         rmm.mr.set_per_device_resource(device, resource)
@@ -182,7 +184,7 @@ class RmmClient(Client):
 
     def _recover(self, lane: Lane, native_id: int, nbytes: int) -> bool:
         """RMM has run out. Make room, proved by an allocation of our own, and have it retry."""
-        if id(self._native.get(lane.device)) != native_id:
+        if id(self.native.get(lane.device)) != native_id:
             return False  # someone kept a resource that the pool no longer draws on
         was_recovering = getattr(_thread, "recovering", False)
         try:
