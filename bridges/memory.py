@@ -106,7 +106,7 @@ def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
     value, nbytes = whole(value, "value", 255), whole(nbytes, "nbytes")
     handle = _stream(stream).handle
     with gpus[api.current_device()].current():
-        ptr, where = _checked(ptr, nbytes, "the fill")
+        ptr, where = _checked(ptr, nbytes, "the fill's destination")
         if nbytes and where is None and not captures.active:
             raise ValueError(f"{ptr:#x} is neither GPU memory nor pinned memory")
         if nbytes:

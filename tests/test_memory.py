@@ -49,7 +49,8 @@ def test_the_libraries_own_pointers_are_addresses():
     bridges.install("cupy")
     ours, theirs = allocate("numba", 8), allocate("cupy", 8)
     pointers = ours.gpu_data, ours.gpu_data.device_pointer, ours.device_ctypes_pointer, theirs.data
-    for value, pointer in enumerate([*pointers, ctypes.c_void_p(address(ours)), ours[1:].gpu_data]):
+    typed = ctypes.cast(address(ours), ctypes.POINTER(ctypes.c_float))
+    for value, pointer in enumerate([*pointers, typed, ours[1:].gpu_data]):
         memory.memset(pointer, value, 4)
         assert bridges.device_array_from_ptr(pointer, 4, "u1").copy_to_host()[3] == value
     for array in (ours, theirs, np.zeros(8)):

@@ -32,11 +32,14 @@ _bystanders: weakref.WeakSet[Pool] = weakref.WeakSet()
 _REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
 
 
-@functools.cache
 def watch() -> None:
     """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
-    if libraries.simulated():
-        return
+    if not libraries.simulated():
+        _watch()
+
+
+@functools.cache
+def _watch() -> None:
     known.extend(LIBRARIES)
     for name, library in LIBRARIES.items():
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)

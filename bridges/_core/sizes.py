@@ -28,16 +28,19 @@ def whole(value: Any, name: str, largest: int = LARGEST) -> int:
 
 def address(value: Any, name: str) -> int:
     """An integer, or a pointer of ctypes, cuda-bindings, CuPy or Numba, as an int."""
+    if isinstance(value, ctypes._Pointer):
+        value = ctypes.cast(value, ctypes.c_void_p)
     if isinstance(value, ctypes.c_void_p | ctypes.c_size_t):
         return value.value or 0
-    if hasattr(value, "shape") and value.shape:
-        raise TypeError(
-            f"{name} must be an address, not an array: NumPy's is .ctypes.data, CuPy's .data and "
-            "Numba's .gpu_data"
-        )
     value = getattr(value, "device_pointer", value)
-    is_pointer = type(value).__name__ in ("CUdeviceptr", "MemoryPointer", "PinnedMemoryPointer")
-    return whole(int(value) if is_pointer else value, name)
+    if type(value).__name__ in ("CUdeviceptr", "MemoryPointer", "PinnedMemoryPointer"):
+        return int(value)
+    if getattr(value, "shape", None) or not hasattr(value, "__index__"):
+        raise TypeError(
+            f"{name} must be an address, not a {type(value).__name__}. An array's is .ctypes.data "
+            "in NumPy, .data in CuPy and .gpu_data in Numba."
+        )
+    return whole(value, name)
 
 
 @dataclass(frozen=True)
