@@ -11,6 +11,7 @@ from bridges._core.driver import api, graph
 from bridges._core.driver.context import gpus
 from bridges._core.lane import Usage
 from bridges._core.pool import Pool
+from bridges._core.sizes import KIB
 from bridges._core.streams import LEGACY, Stream
 
 __all__ = ["CupyNumbaManager", "CupyPool"]
@@ -21,6 +22,7 @@ class CupyPool(Pool):
 
     _name = "cupy"
     _granularity = 512
+    _apart_below = 64 * KIB
 
     def __init__(self, pool: Any = None) -> None:
         cupy = libraries.require("cupy")
@@ -42,7 +44,7 @@ class CupyPool(Pool):
         self._managed: set[int] = set()
         self._limits: dict[int, tuple[int, int]] = {}  # the user's, and the one that we set
         self._used_by_others: dict[int, int] = {}
-        # CuPy keeps a free list for each stream. Ours are idle, so one list does for all.
+        # CuPy keeps a free list for each stream. Ours are idle, so one list does for all streams.
         per_thread = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
         self._home = LEGACY if per_thread else 0
 
@@ -51,8 +53,18 @@ class CupyPool(Pool):
         used, limit = self._calls.used_bytes(pool), pool.get_limit()
         if limit and used + nbytes > limit:
             raise MemoryError  # CuPy would collect garbage before we could give up held blocks
-        wanted = self._home if stream is gpu.stream or stream.handle <= LEGACY else stream.handle
-        memory = self._malloc(pool, nbytes, wanted)
+        if stream is gpu.stream:  # that stream's free list is ours alone, and takes the tiny blocks
+            wanted = stream.handle if nbytes < self._apart_below else self._home
+        else:
+            wanted = self._home if stream.handle <= LEGACY else stream.handle
+        current = self._cuda.get_current_stream()
+        try:
+            if current.ptr != wanted:
+                self._cuda.Stream.from_external(Stream(wanted)).use()
+            memory = pool.malloc(nbytes)
+        finally:
+            if current.ptr != wanted:
+                current.use()
         # What CuPy freed into that list itself is ready only in the default stream's order.
         others = used - self._lanes[device].taken_bytes
         unshared = getattr(self._cuda.get_allocator(), "__self__", None) is pool
@@ -61,28 +73,6 @@ class CupyPool(Pool):
                 gpu.link(LEGACY, stream.handle)
                 self._used_by_others[device] = others
         return memory.ptr, memory
-
-    def _has_room(self, nbytes: int, device: int) -> bool:
-        pool = self._on(device)
-        if 0 < pool.get_limit() < self._calls.total_bytes(pool) + nbytes + self._granularity:
-            return False  # CuPy would empty the pool and collect garbage before it tried to grow
-        try:
-            with self._client.NoGrowth():
-                self._malloc(pool, nbytes, self._home)
-        except MemoryError:
-            return False
-        return True
-
-    def _malloc(self, pool: Any, nbytes: int, stream: int) -> Any:
-        """From the free list of `stream`."""
-        current = self._cuda.get_current_stream()
-        if current.ptr == stream:
-            return pool.malloc(nbytes)
-        try:
-            self._cuda.Stream.from_external(Stream(stream)).use()
-            return pool.malloc(nbytes)
-        finally:
-            current.use()
 
     def _trim(self, device: int) -> None:
         self._client.free_idle(self._on(device))

@@ -9,6 +9,7 @@ import pytest
 import bridges
 from bridges._clients import patches
 from bridges._core.driver import memory
+from bridges._core.driver.context import gpus
 from tests.support import MIB, POOLS, address, allocate, script
 
 
@@ -194,24 +195,21 @@ def test_per_thread_default_streams_share_too():
     )
 
 
-@pytest.mark.parametrize("has_room", [True, False])
-def test_a_large_request_takes_held_chunks_back_only_if_the_pool_would_grow(has_room):
-    bridges.install("cupy", hold_limit="16MiB")
-    small = allocate("cupy", 1000)
-    allocate("cupy", 32 * MIB)
+def test_tiny_chunks_stay_idle_through_large_requests():
+    holding = bridges.install("cupy", hold_limit="16MiB")._lanes[0].holding
+    small = [allocate("cupy", nbytes) for nbytes in (1000, MIB)]
     del small
-    before = bridges.snapshot()
-    array = allocate("cupy", (32 if has_room else 33) * MIB)
-    after = bridges.snapshot()
-    assert (before.held_bytes, after.held_bytes) == (1000, 1000 * has_room)
-    assert after.reserved_bytes - before.reserved_bytes == (0 if has_room else 33 * MIB)
-    del array
+    for nbytes in range(4 * MIB, 12 * MIB, MIB):
+        allocate("cupy", nbytes)
+        gpus[0].synchronize()
+    assert [chunk.nbytes for chunk in holding.chunks() if chunk.nbytes <= MIB] == [1000]
 
 
 @pytest.mark.gpu
-def test_a_small_chunk_cut_from_a_slab_does_not_make_the_pool_grow():
+@pytest.mark.parametrize(("nbytes", "live"), [(1000, True), (MIB, False)])
+def test_a_small_block_does_not_keep_a_slab_from_a_large_request(nbytes, live):
     bridges.install("cupy", hold_limit="16MiB")
     slab = address(allocate("cupy", 32 * MIB))
-    assert address(allocate("cupy", 1000)) == slab
+    kept = [allocate("cupy", nbytes)] * live
     assert address(allocate("cupy", 32 * MIB)) == slab
-    assert bridges.snapshot().reserved_bytes == 32 * MIB
+    assert bridges.snapshot().reserved_bytes == 32 * MIB + 1024 * len(kept)

@@ -117,7 +117,7 @@ def test_an_ipc_handle_of_a_slice_has_its_offset(cuda, name):
 def test_another_process_opens_blocks_inside_a_slab(cuda, name):
     bridges.install(name, hold_limit=0)
     allocate("numba", 64 * MIB)  # leaves a slab to cut from
-    arrays = [cuda.to_device(np.arange(1000) + 1000 * index) for index in range(3)]
+    arrays = [cuda.to_device(np.arange(10_000) + 1000 * index) for index in range(3)]
     handles = [part.get_ipc_handle() for part in (arrays[1], arrays[2][7:])]
     assert (
         name == "direct"

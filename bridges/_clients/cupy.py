@@ -41,15 +41,6 @@ class SharedMemory(cupy.cuda.UnownedMemory):
         return getattr(getattr(chunk and chunk.handle, "mem", self._owner), name)
 
 
-class NoGrowth(cupy.cuda.MemoryHook):
-    """Inside, a pool that would have to take more of the card raises MemoryError instead."""
-
-    name = "bridges"
-
-    def alloc_preprocess(self, **_: object) -> None:
-        raise MemoryError
-
-
 def _allocator_for(pool: Pool) -> Callable[[int], Any]:
     lanes = pool._lanes
 

@@ -49,6 +49,7 @@ class Holding:
         self.frozen = False  # CUDA is gone: nothing more is fenced or given back
         self.limit = self.batch_bytes = 0
         self.most = BATCH_BLOCKS  # chunks in a batch
+        self.tiny = 0  # smaller chunks are in no other's way, so they go back last
         # Anyone may append to `pending` and pop from a list in `idle`. All else needs `_lock`.
         self.pending: list[Chunk] = []
         self.pending_bytes = 0
@@ -102,11 +103,12 @@ class Holding:
                 return stack.pop()
         return None
 
-    def make_room(self, nbytes: int, may_need_ours: Callable[[int], bool]) -> None:
+    def make_room(self, nbytes: int, *, merges: bool) -> None:
         """Called before a request that no idle chunk fits goes to the pool."""
-        holds_any = self.pending or self.idle or self._sealed
-        large = bool(nbytes >= self.batch_bytes and holds_any and may_need_ours(nbytes))
-        if large or self._crowded(nbytes):
+        # A pool that `merges` neighbours can be kept from serving a large request by one small
+        # chunk of ours, cut from the slab that it needs.
+        large = merges and nbytes >= self.batch_bytes
+        if (large and (self.pending or self.idle or self._sealed)) or self._crowded(nbytes):
             self._alone(lambda gpu: self._make_room(gpu, nbytes, large), wait=True)
         elif self._sealed or self._pinned:
             self.poll()
@@ -181,11 +183,12 @@ class Holding:
 
     def _advance(self, gpu: Gpu) -> None:
         self._seal(gpu)
-        self._retire(gpu)
+        self._pass_finished(gpu)
         while not self.host_visible and (
             self._sealed_bytes > self.limit or len(self._sealed) > _MOST_BATCHES
         ):
             self._pass_oldest(gpu, gpu.barrier)
+        self._shrink(self._room())
 
     def _make_room(self, gpu: Gpu, nbytes: int, large: bool) -> None:
         if large and nbytes > self.limit:
@@ -194,9 +197,11 @@ class Holding:
             self._seal(gpu)
         while self._crowded(nbytes):
             self._pass_oldest(gpu, gpu.wait, keep=True)
-        self._retire(gpu)
+        self._pass_finished(gpu)
+        room = self._room()
         if large and not self.idle.get(nbytes):
-            self._shrink(0)
+            room = min(room, sum(n * len(stack) for n, stack in self.idle.items() if n < self.tiny))
+        self._shrink(room)
 
     def _drain(self, gpu: Gpu, wait: bool) -> None:
         self._pass_all(gpu, wait)
@@ -228,12 +233,18 @@ class Holding:
             self._dispose(chunks, keep=False)
 
     def _retire(self, gpu: Gpu) -> None:
+        self._pass_finished(gpu)
+        self._shrink(self._room())
+
+    def _room(self) -> int:
+        """What the limit leaves for idle chunks."""
+        return self.limit - self._sealed_bytes - self.pending_bytes
+
+    def _pass_finished(self, gpu: Gpu) -> None:
         while self._sealed and gpu.passed(self._sealed[0].fence):
             self._pass_oldest(gpu, None, keep=True)
         if self._pinned:
             self._unpin()
-        if self.idle:
-            self._shrink(self.limit - self._sealed_bytes - self.pending_bytes)
 
     def _pass_oldest(
         self, gpu: Gpu, get_past: Callable[[Event], None] | None, keep: bool = False
@@ -280,12 +291,17 @@ class Holding:
             excess += size * len(stack)
             if not stack:
                 del idle[size]
-        for size, stack in list(idle.items()) if excess > 0 or len(idle) > _MOST_IDLE_SIZES else ():
-            while stack and (excess > 0 or len(idle) > _MOST_IDLE_SIZES):
+        for size in sorted(idle, key=self.tiny.__gt__) if excess > 0 else ():
+            while idle[size] and excess > 0:
                 excess -= size
-                self._give(stack.pop())
-            if not stack:
+                self._give(idle[size].pop())
+            if not idle[size]:
                 del idle[size]
+        while len(idle) > _MOST_IDLE_SIZES:
+            size, stack = next(iter(idle.items()))
+            while stack:
+                self._give(stack.pop())
+            del idle[size]
         self._idle_sizes = sorted(idle)
 
 

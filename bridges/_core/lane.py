@@ -42,6 +42,7 @@ class Lane:
         self.device = device
         self.allocations = pool.allocations
         self.holding = Holding(device, self._give, self._live_chunks)
+        self.holding.tiny = pool._apart_below
         self.live_bytes = self.peak_bytes = 0
         # What the pool underneath counts as ours: live and held, rounded as it rounds.
         self.taken_bytes = self._most_taken = 0
@@ -106,7 +107,7 @@ class Lane:
             reusable = next(mine, None)
             if reusable and (chunk := holding.reclaim(nbytes, reusable)):
                 return chunk
-        holding.make_room(nbytes, self._may_need_ours)
+        holding.make_room(nbytes, merges=self.pool._merges)
         if chunk := holding.near_fit(nbytes):
             return chunk
         loans.poll()
@@ -114,13 +115,6 @@ class Lane:
         if reusable is not None:
             reusable.add(chunk)
         return chunk
-
-    def _may_need_ours(self, nbytes: int) -> bool:
-        """One small chunk of ours, cut from the slab that a request needs, can make a pool grow."""
-        if not self.pool._merges or captures.paused():
-            return False
-        with gpus[self.device].current():
-            return not self.pool._has_room(nbytes, self.device)
 
     def _fetch(self, nbytes: int, stream: Stream | None) -> Chunk:
         """One attempt to get a chunk from the pool underneath."""

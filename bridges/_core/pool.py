@@ -45,6 +45,7 @@ class Pool:
     _granularity = 1  # what `_usage` rounds each block up to
     _holds = True  # by default, freed blocks wait up to the hold limit
     _merges = True  # it splits slabs and joins free neighbours
+    _apart_below = 0  # smaller blocks are never cut from the slabs of larger ones
     _stream_ordered = True  # `_take` may leave its stream waiting for earlier users of the block
     _survives_reset = False  # its memory outlives a reset of the device
     _on_card = True
@@ -105,10 +106,6 @@ class Pool:
 
     def _give(self, ptr: int, nbytes: int, handle: Any, device: int) -> None:
         """Take a block back. The handle is dropped afterwards, which for many pools is enough."""
-
-    def _has_room(self, nbytes: int, device: int) -> bool:
-        """Whether `_take` is known to need no more of the card. It spares us giving chunks back."""
-        return False
 
     def _trim(self, device: int) -> None:
         """Give idle memory back to the card."""

@@ -112,9 +112,6 @@ def fake_cupy(driver, cupy):
         def malloc(self, nbytes):
             nbytes += -nbytes % 512
             cache, shelf = self._caches[driver.device()], current_stream().ptr
-            if not cache.idle.get((shelf, nbytes)):
-                for hook in cuda.memory_hook.get_memory_hooks().values():
-                    hook.alloc_preprocess(device_id=driver.device(), mem_size=nbytes)
             try:
                 with driver.lock:
                     ptr = cache.take_or_trim(nbytes, shelf, self.get_limit())
