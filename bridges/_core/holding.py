@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import logging
+import operator
 import threading
 import warnings
 from collections import defaultdict, deque
@@ -188,7 +189,7 @@ class Holding:
             self._sealed_bytes > self.limit or len(self._sealed) > _MOST_BATCHES
         ):
             self._pass_oldest(gpu, gpu.barrier)
-        self._shrink(self._room())
+        self._shrink()
 
     def _make_room(self, gpu: Gpu, nbytes: int, large: bool) -> None:
         if large and nbytes > self.limit:
@@ -198,10 +199,9 @@ class Holding:
         while self._crowded(nbytes):
             self._pass_oldest(gpu, gpu.wait, keep=True)
         self._pass_finished(gpu)
-        room = self._room()
         if large and not self.idle.get(nbytes):
-            room = min(room, sum(n * len(stack) for n, stack in self.idle.items() if n < self.tiny))
-        self._shrink(room)
+            self._forget([size for size in self.idle if size >= self.tiny])
+        self._shrink()
 
     def _drain(self, gpu: Gpu, wait: bool) -> None:
         self._pass_all(gpu, wait)
@@ -211,7 +211,7 @@ class Holding:
                 graph.let_end(list(self._pinned))
             self._unpin()
             self._pass_all(gpu, wait)
-        self._shrink(0)
+        self._forget(list(self.idle))
 
     def _pass_all(self, gpu: Gpu, wait: bool) -> None:
         self._seal(gpu)
@@ -234,11 +234,7 @@ class Holding:
 
     def _retire(self, gpu: Gpu) -> None:
         self._pass_finished(gpu)
-        self._shrink(self._room())
-
-    def _room(self) -> int:
-        """What the limit leaves for idle chunks."""
-        return self.limit - self._sealed_bytes - self.pending_bytes
+        self._shrink()
 
     def _pass_finished(self, gpu: Gpu) -> None:
         while self._sealed and gpu.passed(self._sealed[0].fence):
@@ -282,27 +278,34 @@ class Holding:
         for life in [life for life in self._pinned if life.over()]:
             self.start_over(self._pinned.pop(life))
 
-    def _shrink(self, room: int) -> None:
-        """Give back idle chunks, the sizes that came first before the others, down to `room`."""
-        idle, excess = self.idle, -max(room, 0)
-        for size, stack in list(idle.items()):
-            while len(stack) > _MOST_IDLE_OF_A_SIZE:
-                self._give(stack.pop())
-            excess += size * len(stack)
-            if not stack:
-                del idle[size]
+    def _shrink(self) -> None:
+        """Keep the idle chunks within bounds. The sizes that came first go first."""
+        idle = self.idle
+        counts = list(map(len, idle.values()))  # no Python loop where nothing has to go
+        room = self.limit - self._sealed_bytes - self.pending_bytes
+        excess = sum(map(operator.mul, idle, counts)) - max(room, 0)
+        if max(counts, default=0) > _MOST_IDLE_OF_A_SIZE:
+            for size, stack in idle.items():
+                while len(stack) > _MOST_IDLE_OF_A_SIZE:
+                    excess -= size
+                    self._give(stack.pop())
         for size in sorted(idle, key=self.tiny.__gt__) if excess > 0 else ():
             while idle[size] and excess > 0:
                 excess -= size
                 self._give(idle[size].pop())
-            if not idle[size]:
-                del idle[size]
-        while len(idle) > _MOST_IDLE_SIZES:
-            size, stack = next(iter(idle.items()))
-            while stack:
-                self._give(stack.pop())
-            del idle[size]
+        if not all(idle.values()):
+            self._forget([size for size, stack in idle.items() if not stack])
+        if len(idle) > _MOST_IDLE_SIZES:
+            self._forget(list(idle)[:-_MOST_IDLE_SIZES])
         self._idle_sizes = sorted(idle)
+
+    def _forget(self, sizes: list[int]) -> None:
+        """Give back every idle chunk of these sizes."""
+        idle = self.idle
+        for size in sizes:
+            while idle[size]:
+                self._give(idle[size].pop())
+            del idle[size]
 
 
 _HIT_A_CAPTURE = (
