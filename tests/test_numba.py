@@ -1,6 +1,7 @@
 """Numba's plugin contract."""
 
 import ctypes
+import gc
 
 import numpy as np
 import pytest
@@ -212,6 +213,7 @@ def test_numpy_arguments_of_a_kernel_come_from_the_pool(pool, cuda):
     host = np.arange(1 << 16, dtype=np.float64)
     double[256, 256](host)
     assert (host == 2 * np.arange(1 << 16)).all()
+    gc.collect()  # numba-cuda-mlir leaves the arguments of a first launch in a cycle
     now = bridges.snapshot()
     assert (now.peak_bytes, now.live_bytes) == (host.nbytes, 0)
 

@@ -35,6 +35,7 @@ def test_the_backend_is_asked_for_unless_the_user_chose_one(monkeypatch, pool, t
 
 
 @pytest.mark.gpu
+@pytest.mark.alone  # cudnn.benchmark tries to allocate all that is free
 def test_on_the_drivers_pool_pytorch_shares_and_keeps_its_features():
     script(f"""
         import os, bridges
