@@ -140,13 +140,10 @@ def memcpy_peer_async(
 ) -> None:
     """Queue `memcpy_peer` on `stream`, which belongs to the current device."""
     nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
-    dst, src = address(dst, "dst"), address(src, "src")
     dst_device, src_device = api.checked_device(dst_device), api.checked_device(src_device)
     with gpus[api.current_device()].current():
-        for ptr, device, end in ((dst, dst_device, "destination"), (src, src_device, "source")):
-            _, where = _checked(ptr, nbytes, f"the copy's {end}")
-            if nbytes and (where is None or where.device != device):
-                raise ValueError(f"the copy's {end}, {ptr:#x}, is not memory of GPU {device}")
+        dst = _checked_on(dst_device, dst, nbytes, "the copy's destination")
+        src = _checked_on(src_device, src, nbytes, "the copy's source")
         if nbytes:
             memory.copy_peer(dst, dst_device, src, src_device, nbytes, handle)
 
@@ -186,6 +183,13 @@ def _checked(ptr: int, nbytes: int, what: str) -> tuple[int, memory.Location | N
     elif not (captures.active or _is_mapped(ptr)):  # a graph's own memory is not there yet
         raise ValueError(f"{what}, {ptr:#x}, is not memory: it was freed, or never allocated")
     return ptr, where
+
+
+def _checked_on(device: int, ptr: int, nbytes: int, what: str) -> int:
+    ptr, where = _checked(ptr, nbytes, what)
+    if nbytes and (where is None or where.device != device):
+        raise ValueError(f"{what}, {ptr:#x}, is not memory of GPU {device}")
+    return ptr
 
 
 def _is_mapped(ptr: int) -> bool:

@@ -113,7 +113,7 @@ class RmmClient(Client):
                 self._use_callback(pool, device)
             # Going native makes a context, so on a device that has none it waits for first use.
             if api.device_count == 1 or api.has_context(device):
-                pool._lanes[device].announce()
+                pool._lanes[device].announce()  # before `join` does, as the limit is checked next
         for lane in tuple(pool._lanes.values()):
             if trouble := self._limit_trouble(lane):
                 warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)

@@ -16,6 +16,8 @@ def shorten(numba: Flavour) -> None:
     if numba.name != NUMBA:  # its successor launches natively
         return
     hints: Any = numba.module("args")
+    if _is_patched(hints.InOut):
+        return
     array_class, theirs = numba.module("cudadrv.devicearray").DeviceNDArray, hints.Out.to_device
 
     def to_device(hint: Any, retr: list[Any], stream: Any = 0) -> Any:
@@ -33,5 +35,9 @@ def shorten(numba: Flavour) -> None:
 
 def restore(numba: Flavour) -> None:
     hint_class = numba.module("args").InOut
-    if getattr(hint_class.to_device, "__module__", "") == __name__:
+    if _is_patched(hint_class):
         del hint_class.to_device
+
+
+def _is_patched(hint_class: Any) -> bool:
+    return getattr(hint_class.to_device, "__module__", "") == __name__
