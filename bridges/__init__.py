@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from bridges._arrays import device_array, device_array_from_ptr, to_cupy, to_numba
     from bridges._core.block import Block
     from bridges._core.pool import Pool
-    from bridges._core.snapshot import Snapshot
     from bridges._insight.holders import holders
     from bridges._insight.ipython import load_ipython_extension as load_ipython_extension
     from bridges._insight.tracking import track
     from bridges._install import current_pool, install, snapshot, trim, uninstall
+    from bridges._reports.snapshot import Snapshot
     from bridges.cupy_pool import CupyPool
     from bridges.direct_pool import DirectPool
     from bridges.driver_pool import DriverPool
@@ -57,7 +57,7 @@ _HOMES = {
     "_arrays": ("device_array", "device_array_from_ptr", "to_cupy", "to_numba"),
     "_core.block": ("Block",),
     "_core.pool": ("Pool",),
-    "_core.snapshot": ("Snapshot",),
+    "_reports.snapshot": ("Snapshot",),
     "_insight.holders": ("holders",),
     "_insight.ipython": ("load_ipython_extension",),
     "_insight.tracking": ("track",),

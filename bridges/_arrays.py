@@ -19,8 +19,8 @@ from bridges._core import layout
 from bridges._core.driver import api
 from bridges._core.driver.api import current_device
 from bridges._core.loans import Loan
-from bridges._core.sizes import address
 from bridges._core.streams import as_stream, handle_of
+from bridges._sizes import address
 from bridges.errors import StateError
 
 _arrays: Arrays | None = None

@@ -15,9 +15,9 @@ from bridges._core.driver import api
 from bridges._core.driver.context import gpus
 from bridges._core.driver.graph import let_end
 from bridges._core.lifetime import leak
-from bridges._core.sizes import pretty, whole
 from bridges._core.streams import handle_of
 from bridges._install import active_pool
+from bridges._sizes import pretty, whole
 from bridges.errors import StateError, out_of_memory
 
 

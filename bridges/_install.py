@@ -16,8 +16,8 @@ from bridges._core.block import Block
 from bridges._core.client import outside
 from bridges._core.driver import api
 from bridges._core.pool import Pool
-from bridges._core.sizes import Share, parse_size
-from bridges._core.snapshot import Snapshot
+from bridges._reports.snapshot import Snapshot
+from bridges._sizes import Share, parse_size
 from bridges.cupy_pool import CupyPool
 from bridges.direct_pool import DirectPool
 from bridges.driver_pool import DriverPool

@@ -11,8 +11,8 @@ from bridges._core.driver import api, graph
 from bridges._core.driver.context import gpus
 from bridges._core.lane import Usage
 from bridges._core.pool import Pool
-from bridges._core.sizes import KIB
 from bridges._core.streams import LEGACY, Stream
+from bridges._sizes import KIB
 
 __all__ = ["CupyNumbaManager", "CupyPool"]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from bridges import _install
 from bridges._clients.libraries import parse_libraries, plain
-from bridges._core.snapshot import Snapshot
-from bridges._insight import html, tables, text
+from bridges._insight import tables
+from bridges._reports import html, text
+from bridges._reports.snapshot import Snapshot
 from bridges.errors import MissingPackageError
 
 try:

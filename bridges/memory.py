@@ -16,9 +16,9 @@ from bridges._core.block import Block
 from bridges._core.driver import api, memory
 from bridges._core.driver.context import gpus
 from bridges._core.pinned import pinned
-from bridges._core.sizes import address, whole
 from bridges._core.streams import DEFAULT, Stream, as_stream
 from bridges._install import active_pool
+from bridges._sizes import address, whole
 
 __all__ = [
     "free",

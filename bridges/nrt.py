@@ -9,8 +9,8 @@ from bridges._clients import session
 from bridges._clients.numba import flavour, heap
 from bridges._core.driver import api
 from bridges._core.driver.context import gpus
-from bridges._core.sizes import in_bytes, parse_size, pretty
-from bridges._core.snapshot import HeapStats
+from bridges._reports.snapshot import HeapStats
+from bridges._sizes import in_bytes, parse_size, pretty
 from bridges.errors import StateError, out_of_memory
 
 __all__ = ["enable", "stats"]

@@ -10,8 +10,8 @@ from bridges._core.driver import api
 from bridges._core.lane import Usage
 from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
-from bridges._core.sizes import total
 from bridges._core.streams import Stream
+from bridges._sizes import total
 from bridges.errors import StateError
 
 __all__ = ["RmmNumbaManager", "RmmPool"]

@@ -8,7 +8,7 @@ import cupy
 import pytest
 
 import bridges
-from bridges._core.sizes import Share, parse_size
+from bridges._sizes import Share, parse_size
 from tests.support import GIB, LIBRARIES, MIB, allocate, run
 
 LIMIT = 320 * MIB

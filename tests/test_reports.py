@@ -5,10 +5,12 @@ import html.parser
 
 import pytest
 
-from bridges._core.snapshot import BlockRecord, Group, HeapStats, LibraryRecord, Snapshot
-from bridges._insight import html as html_report
-from bridges._insight import tables, text
+from bridges._insight import tables
 from bridges._insight.records import Holder, Trace
+from bridges._reports import html as html_report
+from bridges._reports import text
+from bridges._reports.snapshot import BlockRecord, Group, HeapStats, LibraryRecord, Snapshot
+from bridges._reports.table import Table
 from tests.support import GIB
 
 NOW = Snapshot(
@@ -64,7 +66,7 @@ def test_snapshots_of_two_devices_do_not_subtract():
     [
         tables.holders([Holder(HOSTILE, 8, "cupy", (HOSTILE,))]),
         tables.trace(Trace(8, (Group("cupy", HOSTILE, 8, 1),), (), (), 0, None)),
-        [tables.Table(HOSTILE, notes=[HOSTILE])],
+        [Table(HOSTILE, notes=[HOSTILE])],
         [tables.cluster({HOSTILE: NOW})],
     ],
 )

@@ -15,9 +15,9 @@ import bridges
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._clients import libraries
 from bridges._core.driver import api
-from bridges._core.sizes import pretty
-from bridges._insight import text
-from bridges._insight.tables import Table
+from bridges._reports import text
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 
 _STEPS = 40
 _CORNER = 64  # the square that NumPy checks

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from bridges._cli.console import progress
-from bridges._insight import checkup, text
+from bridges._insight import checkup
+from bridges._reports import text
 
 
 def main(_: argparse.Namespace) -> int:

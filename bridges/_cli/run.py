@@ -15,8 +15,11 @@ import wrapt
 from bridges import _install
 from bridges._clients import session, torch
 from bridges._clients.libraries import LIBRARIES, plain
-from bridges._insight import html, tables, text
+from bridges._insight import plot, tables
 from bridges._insight.tracking import Tracker, track
+from bridges._reports import html, text
+from bridges._reports.snapshot import snapshot_tables
+from bridges._reports.table import Table
 from bridges.driver_pool import DriverPool
 from bridges.errors import BridgesError, DriverError
 
@@ -85,16 +88,16 @@ def _say(message: str) -> None:
 
 
 def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
-    parts, picture = [tables.Table("The script put no GPU library on the pool.")], ""
+    parts, picture = [Table("The script put no GPU library on the pool.")], ""
     if bridge.tracker is not None:
         bridge.tracker.__exit__()
         trace, parts = bridge.tracker._trace(), []
         with contextlib.suppress(DriverError):  # after a kernel's fault, only the trace is left
-            parts += [table for now in _install.snapshots() for table in tables.snapshot(now)]
+            parts += [table for now in _install.snapshots() for table in snapshot_tables(now)]
         parts += tables.trace(trace)
         if os.environ.get(_VISIBLE) != bridge.visible_devices:
-            parts.append(tables.Table(_TOO_LATE))
-        picture = html.timeline(trace) if report else ""
+            parts.append(Table(_TOO_LATE))
+        picture = plot.as_html(trace) if report else ""
     _say(f"\n{text.render(parts)}")
     if report:
         page = html.page(f"GPU memory of {command}", html.render(parts) + picture)

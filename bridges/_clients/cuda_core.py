@@ -15,8 +15,8 @@ from bridges._core.by_address import ByAddress
 from bridges._core.client import Client, outside, through_us
 from bridges._core.driver import api
 from bridges._core.pool import Pool
-from bridges._core.snapshot import LibraryRecord
 from bridges._core.streams import as_stream
+from bridges._reports.snapshot import LibraryRecord
 
 _theirs = vars(Device)["memory_resource"]
 

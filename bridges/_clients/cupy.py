@@ -18,7 +18,7 @@ from bridges._core.driver.context import gpus
 from bridges._core.lane import Lane
 from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
-from bridges._core.snapshot import LibraryRecord
+from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
 MemoryPool, MemoryPointer = cupy.cuda.MemoryPool, cupy.cuda.MemoryPointer

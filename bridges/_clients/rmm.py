@@ -18,9 +18,9 @@ from bridges._core.driver import api
 from bridges._core.lane import Lane
 from bridges._core.lifetime import leak
 from bridges._core.pool import Pool
-from bridges._core.sizes import pretty
-from bridges._core.snapshot import LibraryRecord
 from bridges._core.streams import as_stream
+from bridges._reports.snapshot import LibraryRecord
+from bridges._sizes import pretty
 from bridges.errors import StateError
 
 _thread = threading.local()

@@ -13,7 +13,7 @@ from bridges._clients import patches
 from bridges._core.client import Client, clients
 from bridges._core.driver.memory import StreamOrderedPool
 from bridges._core.pool import Pool
-from bridges._core.snapshot import LibraryRecord
+from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in PyTorch's order of precedence

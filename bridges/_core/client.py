@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from bridges._core.snapshot import HeapStats, LibraryRecord
+from bridges._reports.snapshot import NOT_IMPORTED, HeapStats, LibraryRecord
 from bridges.errors import StateError
 
 if TYPE_CHECKING:
@@ -73,8 +73,6 @@ class Client:
     def heap_stats(self, device: int) -> HeapStats | None:
         return None
 
-
-NOT_IMPORTED = "not imported"
 
 known: list[str] = []  # the libraries that get a client when they are imported
 clients: dict[str, Client] = {}

@@ -13,9 +13,9 @@ from bridges._core.client import clients, statuses
 from bridges._core.driver import api, memory
 from bridges._core.driver.context import beside_capture, gpus
 from bridges._core.holding import Holding, holdings
-from bridges._core.sizes import LARGEST, in_bytes, whole
-from bridges._core.snapshot import BlockRecord, HeapStats, Snapshot
 from bridges._core.streams import DEFAULT, Stream, as_stream
+from bridges._reports.snapshot import BlockRecord, HeapStats, Snapshot
+from bridges._sizes import LARGEST, in_bytes, whole
 from bridges.errors import DriverError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridges._core.sizes import LARGEST, whole
+from bridges._sizes import LARGEST, whole
 
 
 class Layout(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bridges._core.sizes import GIB, Size, in_bytes
+from bridges._sizes import GIB, Size, in_bytes
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from bridges._core.driver import memory
 from bridges._core.lane import Usage
 from bridges._core.options import Options
 from bridges._core.pool import Pool
-from bridges._core.sizes import MIB
 from bridges._core.streams import Stream
+from bridges._sizes import MIB
 
 CACHE_BYTES = 256 * MIB
 

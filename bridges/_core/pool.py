@@ -11,9 +11,9 @@ from bridges._core.block import Block
 from bridges._core.driver import api
 from bridges._core.lane import Lane, Usage
 from bridges._core.options import Options
-from bridges._core.sizes import total, whole
-from bridges._core.snapshot import Snapshot
 from bridges._core.streams import Stream, as_stream
+from bridges._reports.snapshot import Snapshot
+from bridges._sizes import total, whole
 
 Callback = TypeVar("Callback", bound=Callable[[int], object])
 

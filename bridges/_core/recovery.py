@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from bridges._core import captures, loans
 from bridges._core.client import clients
-from bridges._core.sizes import MIB, pretty
-from bridges._core.snapshot import Snapshot, grouped
+from bridges._reports.snapshot import Snapshot, grouped
+from bridges._sizes import MIB, pretty
 from bridges.errors import OutOfMemoryError, out_of_memory
 
 if TYPE_CHECKING:

@@ -16,10 +16,11 @@ from packaging.version import Version
 
 from bridges import _install
 from bridges._clients.libraries import LIBRARIES, simulated
-from bridges._core.client import NOT_IMPORTED, clients
+from bridges._core.client import clients
 from bridges._core.driver import api
-from bridges._core.sizes import pretty
-from bridges._insight.tables import Table
+from bridges._reports.snapshot import NOT_IMPORTED
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 from bridges.errors import BridgesError
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"

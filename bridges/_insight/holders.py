@@ -15,10 +15,11 @@ from bridges._clients import session
 from bridges._core.client import clients
 from bridges._core.lane import record
 from bridges._core.recovery import lanes
-from bridges._core.snapshot import grouped
-from bridges._insight import html, sites, tables, text, weighing
+from bridges._insight import sites, tables, weighing
 from bridges._insight.records import Holder
 from bridges._insight.walk import Walk, frame_locals, own_attributes
+from bridges._reports import html, text
+from bridges._reports.snapshot import grouped
 
 Roots = Iterator[tuple[str, Any]]
 

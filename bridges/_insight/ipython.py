@@ -17,8 +17,7 @@ from typing import Any
 from bridges import _install
 from bridges._core import loans
 from bridges._core.recovery import lanes
-from bridges._core.sizes import pretty
-from bridges._insight import checkup, html, tables, text, weighing
+from bridges._insight import checkup, plot, tables, weighing
 from bridges._insight.holders import (
     LAST_ERROR,
     holders,
@@ -28,12 +27,16 @@ from bridges._insight.holders import (
 )
 from bridges._insight.tracking import track
 from bridges._insight.walk import frame_locals
+from bridges._reports import html, text
+from bridges._reports.snapshot import snapshot_tables
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _Report:
-    def __init__(self, parts: list[tables.Table], picture: str = "") -> None:
+    def __init__(self, parts: list[Table], picture: str = "") -> None:
         self._parts, self._picture = parts, picture
 
     def __repr__(self) -> str:
@@ -64,7 +67,7 @@ def load_ipython_extension(shell: Any) -> None:
             raise usage_error(f"gpumem does not know {word!r}: see %gpumem?")
         return display(_Report(commands[word]()))
 
-    commands: dict[str, Callable[[], list[tables.Table]]] = {
+    commands: dict[str, Callable[[], list[Table]]] = {
         "": _overview,
         "free": lambda: _free(shell),
         "doctor": lambda: [checkup.table()],
@@ -84,9 +87,9 @@ def _after_cell(_: object) -> None:
             lane.holding.drain(wait=False)
 
 
-def _overview() -> list[tables.Table]:
+def _overview() -> list[Table]:
     snapshots = _install.snapshots() or [_install.snapshot()]
-    parts = [table for now in snapshots for table in tables.snapshot(now)]
+    parts = [table for now in snapshots for table in snapshot_tables(now)]
     return parts + tables.holders(holders())
 
 
@@ -110,10 +113,10 @@ def _run_cell(shell: Any, cell: str, display: Any) -> Any:
             return eval(value, shell.user_global_ns, shell.user_ns)
     finally:
         if (trace := tracker._final) is not None:
-            display(_Report(tables.trace(trace), html.timeline(trace)))
+            display(_Report(tables.trace(trace), plot.as_html(trace)))
 
 
-def _free(shell: Any) -> list[tables.Table]:
+def _free(shell: Any) -> list[Table]:
     live = sum(now.live_bytes for now in _install.snapshots())
     dropped = _drop_outputs(shell) + _drop_tracebacks(shell)
     gc.collect()
@@ -121,7 +124,7 @@ def _free(shell: Any) -> list[tables.Table]:
     live -= sum(now.live_bytes for now in _install.snapshots())
     title = f"Freed {pretty(max(live, 0))}; the card got back {pretty(returned)}"
     note = f"Dropped {', '.join(dropped)}." if dropped else "No output or traceback held any."
-    return [tables.Table(title, notes=[note])]
+    return [Table(title, notes=[note])]
 
 
 def _holds_gpu_memory(thing: object) -> bool:

@@ -10,10 +10,11 @@ from bridges._clients.numba import flavour, heap
 from bridges._core import loans
 from bridges._core.client import clients, statuses
 from bridges._core.driver import api
-from bridges._insight import tables, text
+from bridges._insight import tables
 from bridges._insight.holders import holders
 from bridges._insight.records import Trace
 from bridges._insight.tracking import track
+from bridges._reports import text
 
 
 def departed() -> list[str]:

@@ -9,8 +9,8 @@ import io
 from types import ModuleType
 from typing import Any
 
-from bridges._core.sizes import GIB, KIB, MIB
 from bridges._insight.records import Trace
+from bridges._sizes import GIB, KIB, MIB
 from bridges.errors import MissingPackageError
 
 _INCHES = 7.2, 2.6
@@ -34,12 +34,16 @@ def on_screen(trace: Trace, axes: Any) -> Any:
     return _draw(trace, axes)
 
 
-def png_base64(trace: Trace) -> str:
+def as_html(trace: Trace) -> str:
+    if not available():
+        return HOW_TO_GET
     figure = _matplotlib("figure").Figure(figsize=_INCHES, layout="constrained")
     _draw(trace, figure.add_subplot())
     out = io.BytesIO()
     figure.savefig(out, format="png", dpi=130)
-    return base64.b64encode(out.getvalue()).decode()
+    source = f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"
+    style = "width:720px;max-width:100%;margin-top:10px"
+    return f'<img alt="Live GPU memory over time" style="{style}" src="{source}">'
 
 
 def _draw(trace: Trace, axes: Any) -> Any:

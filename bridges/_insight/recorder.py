@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from bridges._core.block import Block, Chunk
 from bridges._core.lane import Lane
-from bridges._core.sizes import total
-from bridges._core.snapshot import Group
 from bridges._insight import sites
 from bridges._insight.records import Sample, Trace
+from bridges._reports.snapshot import Group
+from bridges._sizes import total
 
 _MOST_STATES = 2000
 _GAUGE_SECONDS = 0.002

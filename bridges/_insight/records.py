@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bridges._core.snapshot import Group, HeapStats
+from bridges._reports.snapshot import Group, HeapStats
 
 
 @dataclass(frozen=True)

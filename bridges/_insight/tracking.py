@@ -10,10 +10,11 @@ from bridges._clients import session
 from bridges._clients.libraries import simulated
 from bridges._core.block import Block, observers
 from bridges._core.lane import Lane
-from bridges._core.snapshot import Group, HeapStats, Snapshot
-from bridges._insight import html, plot, text
+from bridges._insight import plot, tables
 from bridges._insight.recorder import Recorder
 from bridges._insight.records import Sample, Trace
+from bridges._reports import html, text
+from bridges._reports.snapshot import Group, HeapStats, Snapshot
 from bridges.errors import DriverError, StateError
 
 
@@ -71,11 +72,13 @@ class Tracker:
 
     def __repr__(self) -> str:
         return (
-            text.trace(self._trace()) if self._recorder or self._final else "<Tracker, not begun>"
+            text.render(tables.trace(self._trace()))
+            if self._recorder or self._final
+            else "<Tracker, not begun>"
         )
 
     def _repr_html_(self) -> str:
-        return html.trace(self._trace())
+        return html.render(tables.trace(self._trace()))
 
     def _ignore(self, block: Block | None) -> None:
         if self._recorder and block and block._chunk:

@@ -16,9 +16,9 @@ import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import Call, interleaved, microseconds, verdict
 from bridges._cli.console import progress
-from bridges._core.sizes import MIB
 from bridges._core.streams import Stream
-from bridges._insight.tables import Table
+from bridges._reports.table import Table
+from bridges._sizes import MIB
 
 _ROUNDS = 7
 _LENGTH = MIB // 4

@@ -17,8 +17,8 @@ import bridges
 from bridges._cli.bench import peers, trips
 from bridges._cli.bench.timing import verdict
 from bridges._cli.console import CardPeak, in_new_process, progress
-from bridges._core.sizes import pretty
-from bridges._insight.tables import Table
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 
 _DEFAULTS, _HAND_WIRED = "cuDF's defaults", "hand-wired RMM pool"
 _SETUPS = _DEFAULTS, _HAND_WIRED, "RmmPool", "CupyPool", "DriverPool"

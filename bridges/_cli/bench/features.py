@@ -14,8 +14,8 @@ import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import interleaved, microseconds, verdict
 from bridges._cli.console import progress
-from bridges._core.sizes import MIB
-from bridges._insight.tables import Table
+from bridges._reports.table import Table
+from bridges._sizes import MIB
 
 Row = tuple[str, ...]
 

@@ -12,8 +12,8 @@ import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._core.driver import api
-from bridges._core.sizes import GIB, pretty
-from bridges._insight.tables import Table
+from bridges._reports.table import Table
+from bridges._sizes import GIB, pretty
 
 _SETUPS = peers.BUILT_IN, peers.CUPY_PLUGIN, peers.RMM_PLUGIN, *peers.POOLS
 

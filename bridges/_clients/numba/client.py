@@ -11,7 +11,7 @@ from bridges._clients.numba.manager import NumbaManager, class_for
 from bridges._core import lifetime
 from bridges._core.client import Client, clients, may_replace_rmm, outside, through_us
 from bridges._core.pool import Pool
-from bridges._core.snapshot import HeapStats, LibraryRecord
+from bridges._reports.snapshot import HeapStats, LibraryRecord
 from bridges.errors import StateError
 
 

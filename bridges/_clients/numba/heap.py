@@ -12,7 +12,7 @@ from bridges._clients.numba.flavour import MLIR, NUMBA, Flavour
 from bridges._core import captures
 from bridges._core.driver import memory
 from bridges._core.driver.context import gpus
-from bridges._core.snapshot import HeapStats
+from bridges._reports.snapshot import HeapStats
 
 _RUNTIMES = {
     NUMBA: "numba.cuda.memory_management.nrt",

@@ -9,10 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from bridges._core.sizes import pretty
-from bridges._core.snapshot import Snapshot
-from bridges._insight import tables
-from bridges._insight.records import Trace
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 
 _BAR_WIDTH = 48
 _GLYPHS = {"live": "#", "held": "+", "idle": "=", "other": ":", "free": "."}
@@ -23,11 +21,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def render(parts: Iterable[tables.Table]) -> str:
+def render(parts: Iterable[Table]) -> str:
     return "\n\n".join(map(_one, parts))
 
 
-def _one(table: tables.Table) -> str:
+def _one(table: Table) -> str:
     lines = [printable(table.title)]
     if any(nbytes for _, nbytes in table.bar):
         lines.append(_bar(table.bar))
@@ -51,11 +49,3 @@ def _bar(parts: Sequence[tuple[str, int]]) -> str:
     total = sum(nbytes for _, nbytes in parts)
     cells = (_GLYPHS[name] * max(n > 0, round(n / total * _BAR_WIDTH)) for name, n in parts)
     return f"[{''.join(cells)}]"
-
-
-def snapshot(now: Snapshot) -> str:
-    return render(tables.snapshot(now))
-
-
-def trace(it: Trace) -> str:
-    return render(tables.trace(it))

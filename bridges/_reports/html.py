@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from bridges._core.sizes import pretty
-from bridges._core.snapshot import Snapshot
-from bridges._insight import plot, tables
-from bridges._insight.records import Trace
+from bridges._reports.table import Table
+from bridges._sizes import pretty
 
 _COLOURS = {
     "live": "#3b82f6",
@@ -20,12 +18,12 @@ _COLOURS = {
 _CELL = "padding:2px 16px 2px 0;border:0;border-bottom:1px solid rgba(128,128,128,.3)"
 
 
-def render(parts: Iterable[tables.Table]) -> str:
+def render(parts: Iterable[Table]) -> str:
     style = "font:13px/1.5 system-ui,sans-serif;max-width:760px"
     return f'<div style="{style}">{"".join(map(_one, parts))}</div>'
 
 
-def _one(table: tables.Table) -> str:
+def _one(table: Table) -> str:
     parts = [f'<div style="font-weight:600;margin:10px 0 4px">{escape(table.title)}</div>']
     if table.bar:
         parts.append(_bar(table.bar))
@@ -38,7 +36,7 @@ def _one(table: tables.Table) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _row(table: tables.Table, cells: Sequence[str], tag: str) -> str:
+def _row(table: Table, cells: Sequence[str], tag: str) -> str:
     def cell(column: int, content: str) -> str:
         align = "right;white-space:nowrap" if table.is_numeric(column) else "left"
         return f'<{tag} style="{_CELL};text-align:{align}">{escape(content)}</{tag}>'
@@ -60,22 +58,6 @@ def _bar(parts: Sequence[tuple[str, int]]) -> str:
     )
     frame = "display:flex;height:16px;border-radius:3px;overflow:hidden;margin-bottom:4px"
     return f'<div style="{frame}">{segments}</div><div>{key}</div>'
-
-
-def snapshot(now: Snapshot) -> str:
-    return render(tables.snapshot(now))
-
-
-def trace(it: Trace) -> str:
-    return render(tables.trace(it))
-
-
-def timeline(it: Trace) -> str:
-    if not plot.available():
-        return escape(plot.HOW_TO_GET)
-    source = f"data:image/png;base64,{plot.png_base64(it)}"
-    style = "width:720px;max-width:100%;margin-top:10px"
-    return f'<img alt="Live GPU memory over time" style="{style}" src="{source}">'
 
 
 def page(title: str, body: str) -> str:

@@ -1,0 +1,1 @@
+"""Records of how memory stands, and their text and HTML. Nothing here reads a GPU."""
