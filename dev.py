@@ -11,8 +11,10 @@ python dev.py numba-tests   numba-cuda's own tests under our managers
 from __future__ import annotations
 
 import ctypes
+import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 import venv
 from pathlib import Path
@@ -28,6 +30,13 @@ MODULES = {
 }
 
 
+# The tests that are run a second time, on the files as they run where there is no C compiler.
+ENGINE_TESTS = (
+    "exhaustion graphs holding interrupts lifetime model pools scale threads tracking views"
+)
+BUILT = VENV / "built"
+
+
 def driver_major() -> int | None:
     """The CUDA version that the driver runs, or None if there is no GPU."""
     version = ctypes.c_int()
@@ -39,8 +48,8 @@ def driver_major() -> int | None:
     return None if failed else version.value // 1000
 
 
-def call(program: str, *arguments: str) -> None:
-    if code := subprocess.call([VENV / "bin" / program, *arguments], cwd=ROOT):
+def call(program: str, *arguments: str, folder: Path = ROOT) -> None:
+    if code := subprocess.call([VENV / "bin" / program, *arguments], cwd=folder):
         sys.exit(code)
 
 
@@ -55,6 +64,30 @@ def set_up(extras: list[str], groups: list[str]) -> None:
     call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools)
     for stamp in stamps:
         stamp.write_text(project)
+    BUILT.touch()
+
+
+def rebuild() -> None:
+    """Compile again if a file has changed. A stale compiled module would hide the change."""
+    files = [ROOT / "setup.py", *(ROOT / "bridges").rglob("*")]
+    newest = max(path.stat().st_mtime for path in files if path.suffix in (".py", ".pxd", ".pyx"))
+    is_compiled = any(path.suffix == ".so" for path in files)
+    if not (is_compiled and BUILT.exists() and BUILT.stat().st_mtime > newest):
+        for compiled in (ROOT / "bridges").rglob("*.so"):
+            compiled.unlink()
+        call("python", "setup.py", "--quiet", "build_ext", "--inplace")
+        BUILT.touch()
+
+
+def test_interpreted() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for part in ("bridges", "tests"):
+            shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("*.so"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        files = [f"tests/test_{name}.py" for name in ENGINE_TESTS.split()]
+        options = "-n", "auto", "--fake", "-m", "not gpu", "--build", "interpreted"
+        call("python", "-m", "pytest", *options, *files, folder=folder)
 
 
 def main(task: str = "", *arguments: str) -> None:
@@ -63,10 +96,11 @@ def main(task: str = "", *arguments: str) -> None:
     major = driver_major()
     cuda = "cu12" if major == 12 else "cu13"
     if task in ("demo", "bench", "doctor"):
-        set_up([cuda], [])
+        set_up([cuda], ["build"])
     else:
         on_gpu = task == "test" and major is not None
-        set_up([cuda, "dask", "plot"], ["test", f"gpu-{cuda}"] if on_gpu else ["test"])
+        set_up([cuda, "dask", "plot"], ["build", "test"] + [f"gpu-{cuda}"] * on_gpu)
+    rebuild()
     if task in MODULES:
         call("python", "-m", *MODULES[task], *arguments)
         return
@@ -78,7 +112,9 @@ def main(task: str = "", *arguments: str) -> None:
         call("pytest", "-n", "auto", *arguments)
     else:
         call("pytest", "-n", "auto", "--fake", "-m", "not gpu")
-        call("pytest", *arguments)  # one at a time: some of these take the whole card
+        call("pytest", *arguments)  # One at a time, since some of these take the whole card.
+    if not any(argument == "-k" or argument.startswith("tests") for argument in arguments):
+        test_interpreted()
 
 
 if __name__ == "__main__":

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 from bridges.errors import BridgesError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from bridges._arrays import device_array, device_array_from_ptr, to_cupy, to_numba
-    from bridges._core.block import Block
-    from bridges._core.pool import Pool
+    from bridges._engine.blocks import Block
     from bridges._insight.holders import holders
     from bridges._insight.ipython import load_ipython_extension as load_ipython_extension
     from bridges._insight.tracking import track
     from bridges._install import current_pool, install, snapshot, trim, uninstall
+    from bridges._interop.new_arrays import device_array, device_array_from_ptr
+    from bridges._interop.views import to_cupy, to_numba
+    from bridges._policy.pool import Pool
     from bridges._reports.snapshot import Snapshot
     from bridges.cupy_pool import CupyPool
     from bridges.direct_pool import DirectPool
@@ -54,9 +55,10 @@ __all__ = [
 
 # Names load on first use: pytest imports this package in every run, for the plugin.
 _HOMES = {
-    "_arrays": ("device_array", "device_array_from_ptr", "to_cupy", "to_numba"),
-    "_core.block": ("Block",),
-    "_core.pool": ("Pool",),
+    "_engine.blocks": ("Block",),
+    "_interop.new_arrays": ("device_array", "device_array_from_ptr"),
+    "_interop.views": ("to_cupy", "to_numba"),
+    "_policy.pool": ("Pool",),
     "_reports.snapshot": ("Snapshot",),
     "_insight.holders": ("holders",),
     "_insight.ipython": ("load_ipython_extension",),

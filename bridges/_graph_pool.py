@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import libraries
-from bridges._core import captures, recovery
-from bridges._core.block import Block
-from bridges._core.driver import api
-from bridges._core.driver.context import gpus
-from bridges._core.driver.graph import let_end
-from bridges._core.lifetime import leak
-from bridges._core.streams import handle_of
-from bridges._install import active_pool
+from bridges._cuda import api, captures
+from bridges._cuda.context import gpus
+from bridges._cuda.graphs import let_end
+from bridges._cuda.streams import handle_of
+from bridges._engine.blocks import Block
+from bridges._install import active_state
+from bridges._leak import leak
+from bridges._policy import recovery
 from bridges._sizes import pretty, whole
 from bridges.errors import StateError, out_of_memory
 
@@ -39,7 +39,7 @@ class _GraphBlock(Block):
         buffer, self._buffer = self._buffer, None
         if buffer is None or exiting():
             return
-        with contextlib.suppress(Exception):  # in a broken capture, which reports that itself
+        with contextlib.suppress(Exception):  # A broken capture reports that itself.
             if captures.ours_here() is self._capture:
                 buffer.close()
                 return
@@ -70,7 +70,7 @@ class GraphPool:
 
     device: int
     _resource: Any
-    _outlived: list[tuple[captures.Capture, Any]]  # dropped after their capture had ended
+    _outlived: list[tuple[captures.Capture, Any]]  # These were dropped after their capture.
 
     reserved_bytes = _figure("reserved_mem_current", "Taken from the card for graphs.")
     reserved_high_bytes = _figure(
@@ -86,7 +86,7 @@ class GraphPool:
                 pool = super().__new__(cls)
                 pool.device, pool._outlived = device, []
                 pool._resource = _core().GraphMemoryResource(device)
-                _pools[device], recovery.graph_trimmers[device] = pool, pool.trim
+                _pools[device], recovery.graph_caches[device] = pool, pool.trim
         return _pools[device]
 
     def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
@@ -118,16 +118,17 @@ class GraphPool:
         return max(0, int(before - self.reserved_bytes))
 
     def _take(self, nbytes: int, library: str) -> Block:
-        capture, lane = captures.ours_here(), active_pool()._lanes[self.device]
+        capture, pool = captures.ours_here(), active_state().on(self.device)
         assert capture is not None
-        if nbytes > lane.card_bytes:
+        if nbytes > pool.card_bytes:
             raise out_of_memory(library, f"{pretty(nbytes)} is more than the whole card")
         if not nbytes:
-            return lane.unlisted(Block, 0, 0, library)
+            return pool.engine.unlisted(Block(), 0, 0, library)
         buffer = self._resource.allocate(nbytes, stream=_core_stream(capture.handle))
-        leak(buffer)  # collecting it would free its memory at once, under the graph
-        block = lane.unlisted(_GraphBlock, int(buffer.handle), nbytes, library)
+        leak(buffer)  # Collecting it would free its memory at once, under the graph.
+        block = _GraphBlock()
         block._buffer, block._capture, block._pool = buffer, capture, self
+        pool.engine.unlisted(block, int(buffer.handle), nbytes, library)
         return block
 
 

@@ -10,12 +10,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from bridges._clients import session
-from bridges._clients.libraries import LIBRARIES, parse_libraries, plain, simulated
-from bridges._core import captures, loans, recovery
-from bridges._core.block import Block
-from bridges._core.client import outside
-from bridges._core.driver import api
-from bridges._core.pool import Pool
+from bridges._clients.libraries import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
+from bridges._cuda import api, captures
+from bridges._engine.blocks import Block
+from bridges._policy import borrowing, recovery
+from bridges._policy.client import outside
+from bridges._policy.device_pool import device_pools
+from bridges._policy.installed import installed
+from bridges._policy.pool import Pool, state_of
+from bridges._policy.state import PoolState
 from bridges._reports.snapshot import Snapshot
 from bridges._sizes import Share, parse_size
 from bridges.cupy_pool import CupyPool
@@ -30,7 +33,6 @@ POOLS: dict[str, type[Pool]] = {
     "driver": DriverPool,
     "direct": DirectPool,
 }
-_SIMULATOR = "Numba's simulator is on (NUMBA_ENABLE_CUDASIM), so there is no GPU memory to share"
 
 
 class _Unchanged:
@@ -45,10 +47,10 @@ class _SimulatorPool(Pool):
     _name = "simulator"
 
     def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
-        raise StateError(_SIMULATOR)
+        raise StateError(SIMULATOR)
 
     def snapshot(self, device: int | None = None) -> Snapshot:
-        libraries = {name: outside(_SIMULATOR) for name in LIBRARIES}
+        libraries = {name: outside(SIMULATOR) for name in LIBRARIES}
         return Snapshot(self._name, 0, 0, 0, None, 0, (), libraries)
 
 
@@ -76,12 +78,13 @@ def install(
     if libraries is not _UNCHANGED and libraries is not None:
         libraries = parse_libraries(libraries)
     if simulated():
-        warnings.warn(f"bridges attached nothing: {_SIMULATOR}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"bridges attached nothing: {SIMULATOR}", RuntimeWarning, stacklevel=2)
         return active_pool()
     api.start()
     names: Any = session.wanted if libraries is _UNCHANGED else libraries
     new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
-    session.switch(new, dataclasses.replace(session.options, **changes), names, strict=True)
+    options = dataclasses.replace(session.options, **changes)
+    session.switch(state_of(new), options, names, strict=True)
     return new
 
 
@@ -120,8 +123,8 @@ def _pool_name(pool: object) -> str:
 
 
 def _choose(name: str) -> Pool:
-    if session.pool is not None and isinstance(session.pool, POOLS.get(name, Pool)):
-        return session.pool
+    if isinstance(current := current_pool(), POOLS.get(name, Pool)):
+        return current
     if name == "auto":
         fallback = "cupy" if LIBRARIES["cupy"].installed() else "driver"
         name = "rmm" if sys.modules.get("rmm") else fallback
@@ -135,12 +138,17 @@ def uninstall() -> None:
 
 def current_pool() -> Pool | None:
     """The installed pool, or None."""
-    return session.pool
+    pool = installed.pool
+    return None if pool is None else pool.public
 
 
 def active_pool() -> Pool:
     """The installed pool, or else one that goes straight to the driver."""
-    return session.pool or _stand_in()
+    return current_pool() or _stand_in()
+
+
+def active_state() -> PoolState:
+    return state_of(active_pool())
 
 
 @functools.cache
@@ -148,7 +156,9 @@ def _stand_in() -> Pool:
     if simulated():
         return _SimulatorPool()
     api.start()
-    return session.stand_by(DirectPool())
+    pool = DirectPool()
+    session.rest(state_of(pool))
+    return pool
 
 
 def trim() -> int | None:
@@ -157,21 +167,22 @@ def trim() -> int | None:
     It waits for the GPU. Returns the bytes that the cards got back, or None where the installed
     pool cannot tell.
     """
-    loans.drain()
-    installed = session.pool.trim() if session.pool else 0  # first: others may share its source
-    earlier = [lane for lane in list(recovery.lanes) if lane.pool is not session.pool]
-    others = [(lane.trim() or 0) * lane.pool._on_card for lane in earlier]
+    borrowing.drain()
+    pool = current_pool()
+    returned = pool.trim() if pool else 0  # This comes first, since others may share its source.
+    others = [other for other in list(device_pools) if other.settings is not installed.pool]
+    from_others = [(other.trim() or 0) * other.on_card for other in others]
     if not captures.paused():
-        others += [trim_graphs() for trim_graphs in tuple(recovery.graph_trimmers.values())]
-    return None if installed is None else installed + sum(others)
+        from_others += [trim_graphs() for trim_graphs in tuple(recovery.graph_caches.values())]
+    return None if returned is None else returned + sum(from_others)
 
 
 def snapshot(device: int | None = None) -> Snapshot:
     """How memory stands on `device`, by default the current one."""
     now = active_pool().snapshot(device)
-    return now if session.pool or simulated() else dataclasses.replace(now, pool=None)
+    return now if installed.pool or simulated() else dataclasses.replace(now, pool=None)
 
 
 def snapshots() -> list[Snapshot]:
     """One for each device that the pool has used."""
-    return [snapshot(device) for device in sorted(active_pool()._lanes)]
+    return [snapshot(pool.device) for pool in active_state().opened()]

@@ -6,116 +6,126 @@ import os
 from typing import Any
 
 from bridges._clients import libraries, session
-from bridges._clients.numba.manager import NumbaManager
-from bridges._core.driver import api, graph
-from bridges._core.driver.context import gpus
-from bridges._core.lane import Usage
-from bridges._core.pool import Pool
-from bridges._core.streams import LEGACY, Stream
+from bridges._clients.plugin import InstallingManager
+from bridges._cuda import api, graphs
+from bridges._cuda.context import gpus
+from bridges._cuda.streams import LEGACY, Stream
+from bridges._engine.source import Region, Source, Usage
+from bridges._policy.options import SourceKind
+from bridges._policy.pool import Pool
 from bridges._sizes import KIB
 
 __all__ = ["CupyNumbaManager", "CupyPool"]
+
+_TINY = 64 * KIB
 
 
 class CupyPool(Pool):
     """Takes blocks from `pool`; by default from the pool that CuPy is using."""
 
-    _name = "cupy"
-    _granularity = 512
-    _apart_below = 64 * KIB
-
     def __init__(self, pool: Any = None) -> None:
-        cupy = libraries.require("cupy")
-        self._cuda = cuda = cupy.cuda
-        from bridges._clients import cupy as client
+        self._cuda = cuda = libraries.require("cupy").cuda
+        from bridges._clients.cupy import client, memory_pools
 
         session.watch()
-        super().__init__()
-        self._client, self._calls = client, client.unpatched
         self._allocator = client.users_allocator() if pool is None else None
         if self._allocator is cuda.malloc_managed:
             pool = cuda.MemoryPool(cuda.malloc_managed)
         elif pool is None:
-            pool = client.pool_behind(self._allocator) or cupy.get_default_memory_pool()
+            default = libraries.require("cupy").get_default_memory_pool()
+            pool = memory_pools.pool_behind(self._allocator) or default
         if not isinstance(pool, cuda.MemoryPool):
             raise TypeError(f"pool must be a cupy.cuda.MemoryPool, not {pool!r}")
-        self._pool = pool
-        self._after_reset: dict[int, Any] = {}
-        self._managed: set[int] = set()
-        self._limits: dict[int, tuple[int, int]] = {}  # the user's, and the one that we set
-        self._used_by_others: dict[int, int] = {}
-        # CuPy keeps a free list for each stream. Ours are idle, so one list does for all streams.
-        per_thread = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
-        self._home = LEGACY if per_thread else 0
+        self._given, self._memory_pools = pool, memory_pools
+        self._sources: dict[int, _CupySource] = {}
+        super().__init__()
 
-    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
-        pool, gpu = self._on(device), gpus[device]
+    def _source_kind(self) -> SourceKind:
+        return SourceKind("cupy", self._open, self._draws_on)
+
+    def _open(self, device: int) -> Source:
+        before = self._sources.get(device)
+        pool = before.pool if before else self._given
+        if self._memory_pools.is_lost(pool):  # After `cuda.close()`, a new one takes its place.
+            managed = before is not None and before.host_visible
+            pool = self._cuda.MemoryPool(self._cuda.malloc_managed if managed else None)
+        self._sources[device] = _CupySource(device, pool, self._cuda, self._memory_pools)
+        return self._sources[device]
+
+    def _draws_on(self, thing: object) -> bool:
+        if thing is self._cuda.malloc_managed:
+            return thing is self._allocator
+        source = self._sources.get(api.current_device()) if self._sources else None
+        return thing is (source.pool if source else self._given)
+
+
+class _CupySource(Source):
+    def __init__(self, device: int, pool: Any, cuda: Any, memory_pools: Any) -> None:
+        super().__init__(device, "cupy", granularity=512)
+        self.pool, self._cuda, self._memory_pools = pool, cuda, memory_pools
+        self._calls = memory_pools.unpatched
+        self._users_limit = self._our_limit = 0
+        self._used_by_others: int | None = None
+        # CuPy keeps a free list for each stream. What we give back is idle, so one list does for
+        # all streams, and we choose the one that CuPy's own default stream uses.
+        per_thread = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
+        self._shared_list = LEGACY if per_thread else 0
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        gpu, pool = gpus[self.device], self.pool
         used, limit = self._calls.used_bytes(pool), pool.get_limit()
         if limit and used + nbytes > limit:
-            raise MemoryError  # CuPy would collect garbage before we could give up held blocks
-        if stream is gpu.stream:  # that stream's free list is ours alone, and takes the tiny blocks
-            wanted = stream.handle if nbytes < self._apart_below else self._home
-        else:
-            wanted = self._home if stream.handle <= LEGACY else stream.handle
+            raise MemoryError  # CuPy would collect garbage before we could give up held blocks.
+        if stream is not gpu.stream:
+            own_list = stream.handle > LEGACY
+            memory = self._malloc(nbytes, stream.handle if own_list else self._shared_list)
+            return Region(self, memory.ptr, nbytes, memory)
+        # The list of our own stream takes the tiny blocks, so that they never split a large slab.
+        apart = nbytes < _TINY
+        memory = self._malloc(nbytes, stream.handle if apart else self._shared_list)
+        # What CuPy freed into the shared list itself is ready only in the default stream's order.
+        others = used - self.taken_bytes
+        cupy_calls_it = getattr(self._cuda.get_allocator(), "__self__", None) is pool
+        if (cupy_calls_it or others != self._used_by_others) and not graphs.is_capturing(0):
+            gpu.link(LEGACY, stream.handle)
+            self._used_by_others = others
+        return Region(self, memory.ptr, nbytes, memory, apart)
+
+    def trim(self) -> None:
+        self._memory_pools.free_idle(self.pool)
+
+    def usage(self) -> Usage:
+        reserved, used = self._calls.total_bytes(self.pool), self._calls.used_bytes(self.pool)
+        return Usage(reserved, used, limit=self.pool.get_limit() or None)
+
+    def renewed(self, limit: int | None) -> Source:
+        """CuPy is told the limit too, since it can keep to it before it grows."""
+        if self.pool.get_limit() != self._our_limit:
+            self._users_limit = self.pool.get_limit()
+        self._our_limit = min(filter(None, (self._users_limit, limit)), default=0)
+        self._calls.set_limit(self.pool, self._our_limit)
+        return self
+
+    def close(self) -> None:
+        super().close()
+        self.renewed(None)
+        self._memory_pools.lose(self.pool)
+
+    def _malloc(self, nbytes: int, free_list: int) -> Any:
         current = self._cuda.get_current_stream()
+        if current.ptr == free_list:
+            return self.pool.malloc(nbytes)
         try:
-            if current.ptr != wanted:
-                self._cuda.Stream.from_external(Stream(wanted)).use()
-            memory = pool.malloc(nbytes)
+            self._cuda.Stream.from_external(Stream(free_list)).use()
+            return self.pool.malloc(nbytes)
         finally:
-            if current.ptr != wanted:
-                current.use()
-        # What CuPy freed into that list itself is ready only in the default stream's order.
-        others = used - self._lanes[device].taken_bytes
-        unshared = getattr(self._cuda.get_allocator(), "__self__", None) is pool
-        if (unshared or others != self._used_by_others.get(device)) and stream is gpu.stream:
-            if not graph.is_capturing(0):
-                gpu.link(LEGACY, stream.handle)
-                self._used_by_others[device] = others
-        return memory.ptr, memory
-
-    def _trim(self, device: int) -> None:
-        self._client.free_idle(self._on(device))
-
-    def _usage(self, device: int) -> Usage:
-        pool = self._on(device)
-        reserved, used = self._calls.total_bytes(pool), self._calls.used_bytes(pool)
-        return Usage(reserved, used, limit=pool.get_limit() or None)
-
-    def _set_limit(self, device: int, nbytes: int | None) -> None:
-        pool = self._on(device)
-        theirs, ours = self._limits.get(device, (0, 0))
-        if pool.get_limit() != ours:
-            theirs = pool.get_limit()
-        ours = min(filter(None, (theirs, nbytes)), default=0)
-        self._calls.set_limit(pool, ours)
-        self._limits[device] = theirs, ours
-
-    def _open(self, device: int) -> None:
-        if self._client.is_lost(self._on(device), device):
-            managed = device in self._managed
-            allocator = self._cuda.malloc_managed if managed else None
-            self._after_reset[device] = self._cuda.MemoryPool(allocator)
-            self._limits.pop(device, None)
-
-    def _lose(self, device: int) -> None:
-        if self._lanes[device].holding.host_visible:
-            self._managed.add(device)
-        self._client.lose(self._on(device), device)
-
-    def _draws_on(self, source: object) -> bool:
-        if source is self._cuda.malloc_managed:
-            return source is self._allocator
-        return source is self._on(api.current_device())
-
-    def _on(self, device: int) -> Any:
-        return self._after_reset.get(device, self._pool)
+            current.use()
 
 
-class CupyNumbaManager(NumbaManager):
+class CupyNumbaManager(InstallingManager):
     """For `cuda.set_memory_manager`. It installs a CupyPool when Numba first needs memory."""
 
     _pool_class = CupyPool
 
 
-_numba_memory_manager = CupyNumbaManager  # what NUMBA_CUDA_MEMORY_MANAGER looks for
+_numba_memory_manager = CupyNumbaManager  # This is what NUMBA_CUDA_MEMORY_MANAGER looks for.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from bridges._clients import session
-from bridges._clients.numba.manager import NumbaManager
-from bridges._core.driver import memory
-from bridges._core.lane import Usage
-from bridges._core.pool import Pool
-from bridges._core.streams import Stream
+from bridges._clients.plugin import InstallingManager
+from bridges._cuda import memory
+from bridges._cuda.streams import Stream
+from bridges._engine.source import Region, Source
+from bridges._policy.options import SourceKind
+from bridges._policy.pool import Pool
 
 __all__ = ["DirectNumbaManager", "DirectPool"]
 
@@ -17,29 +16,29 @@ __all__ = ["DirectNumbaManager", "DirectPool"]
 class DirectPool(Pool):
     """One `cuMemAlloc` and one `cuMemFree` for each block, which is freed as it is released."""
 
-    _name = "direct"
-    _holds = _merges = _stream_ordered = False
-
     def __init__(self) -> None:
         session.watch()
         super().__init__()
 
-    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
-        return memory.allocate(nbytes), None
-
-    def _give(self, ptr: int, nbytes: int, handle: Any, device: int) -> None:
-        memory.free(ptr)
-
-    def _usage(self, device: int) -> Usage:
-        lane = self._lanes.get(device)
-        taken = lane.taken_bytes if lane else 0
-        return Usage(reserved=taken, used=taken)
+    def _source_kind(self) -> SourceKind:
+        return SourceKind("direct", _DirectSource)
 
 
-class DirectNumbaManager(NumbaManager):
+class _DirectSource(Source):
+    def __init__(self, device: int) -> None:
+        super().__init__(device, "direct", caches=False)
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        return Region(self, memory.allocate(nbytes), nbytes)
+
+    def give(self, region: Region) -> None:
+        memory.free(region.ptr)
+
+
+class DirectNumbaManager(InstallingManager):
     """For `cuda.set_memory_manager`. It installs a DirectPool when Numba first needs memory."""
 
     _pool_class = DirectPool
 
 
-_numba_memory_manager = DirectNumbaManager  # what NUMBA_CUDA_MEMORY_MANAGER looks for
+_numba_memory_manager = DirectNumbaManager  # This is what NUMBA_CUDA_MEMORY_MANAGER looks for.

@@ -6,96 +6,104 @@ import sys
 from typing import Any
 
 from bridges._clients import session, torch
-from bridges._clients.numba.manager import NumbaManager
-from bridges._core import captures
-from bridges._core.driver.context import gpus
-from bridges._core.driver.memory import StreamOrderedPool
-from bridges._core.lane import Usage
-from bridges._core.pool import Pool
-from bridges._core.streams import LEGACY, Stream
+from bridges._clients.plugin import InstallingManager
+from bridges._cuda import captures
+from bridges._cuda.context import gpus
+from bridges._cuda.memory import StreamOrderedPool
+from bridges._cuda.streams import LEGACY, Stream
+from bridges._engine.source import Region, Source, Usage
+from bridges._policy.options import SourceKind
+from bridges._policy.pool import Pool
 
 __all__ = ["DriverNumbaManager", "DriverPool"]
+
+_DEFAULT_STREAM = Stream(LEGACY)
 
 
 class DriverPool(Pool):
     """Takes blocks from `cuMemAllocAsync`'s pool. It needs neither CuPy nor RMM."""
 
-    _name = "driver"
-    _survives_reset = True
-
     def __init__(self) -> None:
         session.watch()
         super().__init__()
-        self._pools: dict[int, StreamOrderedPool] = {}
-        self._views: dict[int, Any] = {}
 
-    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
-        gpu = gpus[device]
+    def _source_kind(self) -> SourceKind:
+        return SourceKind("driver", _DriverSource, _draws_on)
+
+
+def _draws_on(thing: object) -> bool:
+    views = "MemoryAsyncPool", "CudaAsyncViewMemoryResource"
+    return thing is StreamOrderedPool or type(thing).__name__ in views
+
+
+class _DriverSource(Source):
+    def __init__(self, device: int) -> None:
+        super().__init__(device, "driver")
+        self._pool = StreamOrderedPool(device)
+        self._rmm_view: Any = None
+
+    def rmm_resource(self) -> Any:
+        """Through this, RMM reaches the same memory without calling Python."""
+        if self._rmm_view is None:
+            self._rmm_view = sys.modules["rmm"].mr.CudaAsyncViewMemoryResource(self._pool.handle)
+        return self._rmm_view
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        gpu = gpus[self.device]
         if stream is not gpu.stream:
-            return self._pools[device].allocate(nbytes, stream.handle), stream
-        if not self._meets_natives(nbytes, device):
-            return self._pools[device].allocate(nbytes, stream.handle), None
-        ptr = self._pools[device].allocate(nbytes, LEGACY)
+            return Region(self, self._pool.allocate(nbytes, stream.handle), nbytes, stream)
+        if not self._uses_default_stream(nbytes):
+            return Region(self, self._pool.allocate(nbytes, stream.handle), nbytes)
+        ptr = self._pool.allocate(nbytes, LEGACY)
         try:
             gpu.link(LEGACY, stream.handle)
         except BaseException:
-            self._pools[device].free(ptr, LEGACY)
+            self._pool.free(ptr, LEGACY)
             raise
-        return ptr, None
+        return Region(self, ptr, nbytes)
 
-    def _give(self, ptr: int, nbytes: int, handle: Stream | None, device: int) -> None:
-        gpu = gpus[device]
-        stream = (handle or gpu.stream).handle
-        if handle is None and self._meets_natives(nbytes, device):
-            gpu.link(stream, LEGACY)
-            stream = LEGACY
-        self._pools[device].free(ptr, stream)
+    def before_give(self, region: Region) -> None:
+        """A region's handle is the stream to free it on, or None for our own."""
+        if region.handle is None or region.handle is _DEFAULT_STREAM:
+            region.handle = None
+            if self._uses_default_stream(region.size):
+                gpu = gpus[self.device]
+                gpu.link(gpu.stream.handle, LEGACY)
+                region.handle = _DEFAULT_STREAM
 
-    def _meets_natives(self, nbytes: int, device: int) -> bool:
+    def give(self, region: Region) -> None:
+        self._pool.free(region.ptr, (region.handle or gpus[self.device].stream).handle)
+
+    def trim(self) -> None:
+        """The driver gives back only what was freed by work that has finished."""
+        gpu = gpus[self.device]
+        gpu.synchronize(None if self.stream_safe and captures.may_fence() else gpu.stream.handle)
+        self._pool.trim()
+
+    def usage(self) -> Usage:
+        figures = "RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH"
+        return Usage(*[self._pool.read(figure) for figure in figures])
+
+    def restart_peak(self) -> None:
+        if not torch.uses_the_drivers_pool():  # Its `max_memory_allocated()` reads the same mark.
+            self._pool.restart_peak()
+
+    def close(self) -> None:
+        """This pool's memory outlives a reset of the device."""
+
+    def _uses_default_stream(self, nbytes: int) -> bool:
         """Whether to take or give a block on the default stream, where PyTorch and RMM work.
 
         The driver would sooner grow than wait for a free on another stream. For a block too large
         to hold, which costs a barrier anyway, we would sooner wait.
         """
-        lane = self._lanes.get(device)
-        return bool(lane and nbytes > lane.holding.limit and captures.may_fence())
-
-    def _trim(self, device: int) -> None:
-        gpu = gpus[device]
-        everything = self._options.stream_safe and captures.may_fence()
-        gpu.synchronize(None if everything else gpu.stream.handle)  # only finished frees count
-        self._pools[device].trim()
-
-    def _usage(self, device: int) -> Usage:
-        figures = ("RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH")
-        return Usage(*map(self._pools[device].read, figures))
-
-    def _restart_peak(self, device: int) -> None:
-        if not torch.uses_the_drivers_pool():  # its max_memory_allocated() reads the same mark
-            self._pools[device].restart_peak()
-
-    def _open(self, device: int) -> None:
-        self._pools[device] = StreamOrderedPool(device)
-
-    def _draws_on(self, source: object) -> bool:
-        return source is StreamOrderedPool or type(source).__name__ in (
-            "MemoryAsyncPool",
-            "CudaAsyncViewMemoryResource",
-        )
-
-    def _rmm_resource(self, device: int) -> Any:
-        if self._lanes[device].limit is not None:
-            return None  # native allocations would not meet it
-        if device not in self._views:
-            mr = sys.modules["rmm"].mr
-            self._views[device] = mr.CudaAsyncViewMemoryResource(self._pools[device].handle)
-        return self._views[device]
+        return nbytes > self.hold_limit and captures.may_fence()
 
 
-class DriverNumbaManager(NumbaManager):
+class DriverNumbaManager(InstallingManager):
     """For `cuda.set_memory_manager`. It installs a DriverPool when Numba first needs memory."""
 
     _pool_class = DriverPool
 
 
-_numba_memory_manager = DriverNumbaManager  # what NUMBA_CUDA_MEMORY_MANAGER looks for
+_numba_memory_manager = DriverNumbaManager  # This is what NUMBA_CUDA_MEMORY_MANAGER looks for.

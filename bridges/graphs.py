@@ -7,14 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bridges._clients import session
-from bridges._clients.numba import flavour
-from bridges._core import captures
-from bridges._core.driver import api, graph
-from bridges._core.driver.context import gpus
-from bridges._core.holding import holdings, pause
-from bridges._core.streams import LEGACY, Stream, as_stream, handle_of
+from bridges._clients.numba import packages
+from bridges._cuda import api, captures, graphs
+from bridges._cuda.context import gpus
+from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
+from bridges._engine.pausing import pause
 from bridges._graph_pool import GraphPool
+from bridges._policy.installed import installed
 from bridges.errors import DriverError, StateError
 
 __all__ = ["GraphPool", "capture"]
@@ -38,7 +37,7 @@ class Graph:
         if gpus.get(self._gpu.device) is not self._gpu:
             raise StateError("this graph cannot be launched: cuda.close() has reset its device")
         with self._gpu.current():
-            graph.launch(self._executable, handle_of(self.stream if stream is None else stream))
+            graphs.launch(self._executable, handle_of(self.stream if stream is None else stream))
         self._capture.launched = True
 
     def close(self) -> None:
@@ -48,7 +47,7 @@ class Graph:
             self._state, self._capture.life.closed = "it is closed", True
             if api.device_count and gpus.get(self._gpu.device) is self._gpu:
                 with self._gpu.current():
-                    graph.destroy(executable)
+                    graphs.destroy(executable)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():
@@ -59,14 +58,14 @@ class Graph:
         self._state = "its capture failed"
         try:
             with self._gpu.current():
-                self._executable = graph.end_capture(handle_of(self.stream), keep=keep)
+                self._executable = graphs.end_capture(handle_of(self.stream), keep=keep)
         except DriverError as error:
             raise StateError(
                 f"the capture failed ({error}). Inside capture(), all work must go to "
                 "graph.stream, and nothing may wait for the GPU or copy to the host."
             ) from None
         finally:
-            captures.in_progress()
+            captures.in_progress()  # This notes the end of the capture.
             if self._executable is None and self._capture:
                 self._capture.life.closed = True
 
@@ -85,41 +84,30 @@ def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Gr
     if stream is not None and handle_of(stream) <= LEGACY:
         raise ValueError("the default stream cannot be captured: pass another stream, or None")
     device = api.current_device()
-    if session.pool is None:
+    if installed.pool is None:
         raise StateError(
             "capture() can only keep the pool's memory safe: call bridges.install() first"
         )
     if pool is not None and pool.device != device:
         raise ValueError(f"the GraphPool is of GPU {pool.device}, but GPU {device} is current")
-    gpu, numba = gpus[device], flavour.preferred()
+    gpu, numba = gpus[device], packages.preferred()
     if stream is None:
         stream = numba.module("api").stream()
     result, handle = Graph(numba.stream(stream), device), handle_of(stream)
     with gpu.current():
-        if captures.in_progress() and graph.is_capturing(handle):
+        if captures.in_progress() and graphs.is_capturing(handle):
             raise StateError("that stream is already being captured")
-        if pool is not None:  # no idle block may answer a request that is meant for the graph
-            session.pool._lanes[device].holding.drain(wait=False)
+    allocate = None if pool is None else pool._take
     with pause(), _as_current(as_stream(stream)):
         with gpu.current():
-            graph.begin_capture(handle)
+            graphs.begin_capture(handle)
         try:
-            result._capture = _record(stream, device, pool)
+            result._capture = captures.begin(stream, ours=True, allocate=allocate)
             yield result
         except BaseException:
             result._end(keep=False)
             raise
         result._end(keep=True)
-
-
-def _record(stream: Any, device: int, pool: GraphPool | None) -> captures.Capture:
-    record = captures.Capture(stream, ours=True)
-    record.supplier = pool._take if pool else None
-    for holding in holdings.copy():
-        if holding.device == device:
-            for chunk in holding.live():
-                chunk.pin(record.life)
-    return record
 
 
 def _as_current(stream: Stream) -> contextlib.AbstractContextManager[object]:

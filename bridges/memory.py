@@ -11,13 +11,14 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from bridges._core import bounds, captures
-from bridges._core.block import Block
-from bridges._core.driver import api, memory
-from bridges._core.driver.context import gpus
-from bridges._core.pinned import pinned
-from bridges._core.streams import DEFAULT, Stream, as_stream
-from bridges._install import active_pool
+from bridges._cuda import api, captures, memory
+from bridges._cuda.context import gpus
+from bridges._cuda.streams import DEFAULT, Stream, as_stream
+from bridges._engine.blocks import Block
+from bridges._install import active_state
+from bridges._policy import bounds
+from bridges._policy.device_pool import pool_of
+from bridges._policy.pinned import pinned
 from bridges._sizes import address, whole
 
 __all__ = [
@@ -48,8 +49,8 @@ class _MemoryInfo(NamedTuple):
 
 def memory_info() -> _MemoryInfo:
     """`(free, total)` bytes of the current device. What the pool has idle counts as free."""
-    lane = active_pool()._lanes[api.current_device()]
-    return _MemoryInfo(lane.available_bytes(), lane.card_bytes)
+    pool = active_state().on(api.current_device())
+    return _MemoryInfo(pool.available_bytes(), pool.card_bytes)
 
 
 def malloc(nbytes: int) -> int:
@@ -60,7 +61,7 @@ def malloc(nbytes: int) -> int:
 def malloc_async(nbytes: int, stream: Any = None) -> int:
     """Allocate device memory for use on `stream`. With stream safety on, any stream will do."""
     nbytes, stream = whole(nbytes, "nbytes"), _stream(stream)
-    block = active_pool()._lanes[api.current_device()].take(nbytes or 1, _LIBRARY, stream)
+    block = active_state().allocators.here().take(nbytes or 1, _LIBRARY, stream)
     _on_device[block.ptr] = block, stream
     return block.ptr
 
@@ -74,7 +75,7 @@ def free_async(ptr: int, stream: Any = None) -> None:
     """Free memory once the work now on `stream` is done; with stream safety on, on every stream."""
     ptr, stream = address(ptr, "ptr"), _stream(stream)
     block, taken_on = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
-    if not block._lane.holding.safe and stream.handle != taken_on.handle:
+    if not pool_of(block).source.stream_safe and stream.handle != taken_on.handle:
         with gpus[block.device].current():
             gpus[block.device].link(stream.handle, taken_on.handle)
     block._drop()
@@ -83,8 +84,8 @@ def free_async(ptr: int, stream: Any = None) -> None:
 def malloc_host(nbytes: int) -> int:
     """Allocate pinned host memory, from a cache of 256 MiB that `bridges.trim()` empties."""
     nbytes = whole(nbytes, "nbytes")
-    active_pool()  # starts the watch for graph captures
-    block = pinned._lanes[api.current_device()].take(nbytes or 1, _LIBRARY)
+    active_state()  # This starts the watch for graph captures.
+    block = pinned.allocators.here().take(nbytes or 1, _LIBRARY)
     _on_host[block.ptr] = block, DEFAULT
     return block.ptr
 
@@ -107,7 +108,7 @@ def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
     handle = _stream(stream).handle
     with gpus[api.current_device()].current():
         ptr, where = _checked(ptr, nbytes, "the fill's destination")
-        if nbytes and where is None and not captures.active:
+        if nbytes and where is None and not captures.in_progress():
             raise ValueError(f"{ptr:#x} is neither GPU memory nor pinned memory")
         if nbytes:
             memory.fill(ptr, value, nbytes, handle)
@@ -180,7 +181,7 @@ def _checked(ptr: int, nbytes: int, what: str) -> tuple[int, memory.Location | N
     where = memory.locate(ptr)
     if where is not None:
         bounds.check(ptr, nbytes, where, what)
-    elif not (captures.active or _is_mapped(ptr)):  # a graph's own memory is not there yet
+    elif not (captures.in_progress() or _is_mapped(ptr)):  # A graph's memory comes later.
         raise ValueError(f"{what}, {ptr:#x}, is not memory: it was freed, or never allocated")
     return ptr, where
 

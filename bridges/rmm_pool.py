@@ -2,43 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import libraries, session
-from bridges._clients.numba.manager import NumbaManager
-from bridges._core.driver import api
-from bridges._core.lane import Usage
-from bridges._core.lifetime import leak
-from bridges._core.pool import Pool
-from bridges._core.streams import Stream
-from bridges._sizes import total
+from bridges._clients.plugin import InstallingManager
+from bridges._cuda import api
+from bridges._cuda.streams import Stream
+from bridges._engine.source import Region, Source, Usage
+from bridges._leak import leak
+from bridges._policy.options import SourceKind
+from bridges._policy.pool import Pool
 from bridges.errors import StateError
 
 __all__ = ["RmmNumbaManager", "RmmPool"]
 
-
-class _Source:
-    """The resources behind one device: the user's, or else a pool of our own that starts empty."""
-
-    def __init__(self, mr: Any, adopted: Any, limit: int | None) -> None:
-        self.adopted, self.limit = adopted, limit
-        resource = adopted or mr.CudaMemoryResource()
-        if limit is not None:
-            resource = mr.LimitingResourceAdaptor(resource, limit)
-        if adopted is None:
-            resource = mr.PoolMemoryResource(resource, initial_pool_size=0)
-        self.resource = mr.StatisticsResourceAdaptor(resource)
-        self._base: int = self.resource.push_counters().current_bytes  # the top counters start here
-
-    def used_bytes(self) -> int:
-        return self._base + int(self.resource.allocation_counts.current_bytes)
-
-    def most_used_bytes(self) -> int:
-        return self._base + int(self.resource.allocation_counts.peak_bytes)
-
-    def restart_peak(self) -> None:
-        self.resource.pop_counters()
-        self._base = self.resource.push_counters().current_bytes
+_lost: list[Any] = []  # Users' resources whose memory went with a reset of the device.
 
 
 class RmmPool(Pool):
@@ -48,130 +27,126 @@ class RmmPool(Pool):
     starts small. A given pool resource serves the device that is current now.
     """
 
-    _name = "rmm"
-
     def __init__(self, resource: Any = None) -> None:
-        self._rmm = rmm = libraries.require("rmm")
+        self._mr = libraries.require("rmm").mr
         from bridges._clients import rmm as client
 
-        if resource is not None and not isinstance(resource, rmm.mr.DeviceMemoryResource):
+        if resource is not None and not isinstance(resource, self._mr.DeviceMemoryResource):
             raise TypeError(f"resource must be an RMM memory resource, not {resource!r}")
         session.watch()
-        super().__init__()
         self._client = client
         self._given = None if client.is_ours(resource) else resource
         self._given_device = api.current_device() if self._given else None
-        self._sources: dict[int, _Source] = {}
-        self._earlier: dict[int, list[_Source]] = {}  # replaced while they had buffers out
-        self._limits: dict[int, int | None] = {}
+        super().__init__()
 
-    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
-        rmm, resource = self._rmm, self._sources[device].resource
+    def _source_kind(self) -> SourceKind:
+        return SourceKind("rmm", self._open, self._draws_on)
+
+    def _open(self, device: int) -> Source:
+        return _RmmSource(device, self._client, self._users_resource, None)
+
+    def _draws_on(self, thing: object) -> bool:
+        if self._given is None:
+            return isinstance(thing, self._mr.DeviceMemoryResource)
+        return thing in self._client.chain(self._given)
+
+    def _users_resource(self, device: int) -> Any:
+        if self._given and (device == self._given_device or self._client.is_stateless(self._given)):
+            return self._given
+        return self._client.users_resource(device)
+
+
+class _RmmSource(Source):
+    """The user's resource, or else a pool of our own that starts empty, under our adaptors."""
+
+    def __init__(
+        self, device: int, client: Any, users_resource: Callable[[int], Any], limit: int | None
+    ) -> None:
+        super().__init__(device, "rmm")
+        self._rmm, self._client = libraries.require("rmm"), client
+        self._users_resource, self._limit = users_resource, limit
+        self._adopted = users_resource(device)
+        if any(self._adopted is lost for lost in _lost):
+            raise StateError(
+                f"cuda.close() destroyed the memory of your {type(self._adopted).__name__}. Make "
+                "a new one, for example with rmm.reinitialize(), and call bridges.install() again."
+            )
+        self._resource: Any = None
+        self._base = 0  # The adaptor's top counters, whose peak can be restarted, count from here.
+        self._build()
+
+    def rmm_resource(self) -> Any:
+        """Through this, RMM reaches the same memory without calling Python."""
+        return self._resource
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        rmm = self._rmm
         try:
             buffer = rmm.DeviceBuffer(
-                size=nbytes, stream=rmm.pylibrmm.stream.Stream(stream), mr=resource
+                size=nbytes, stream=rmm.pylibrmm.stream.Stream(stream), mr=self._resource
             )
         except MemoryError as error:
             if "CUDA error" in str(error) and "out_of_memory" not in str(error):
                 raise StateError(f"RMM could not allocate: {error}") from None
             raise
-        return buffer.ptr, buffer
+        return Region(self, buffer.ptr, nbytes, buffer)
 
-    def _trim(self, device: int) -> None:
+    def trim(self) -> None:
         """RMM's pool cannot shrink, but one of our own can be replaced once it is empty."""
-        source, reserved = self._sources[device], self._usage(device).reserved
-        if source.adopted is None and reserved and not source.used_bytes():
-            if self._client.can_change_resource(device):
-                self._open(device)
-                self._lanes[device].announce()
+        reserved, used, *_ = self.usage()
+        if self._adopted is None and reserved and not used:
+            if self._client.can_change_resource(self.device):
+                self._build()
 
-    def _usage(self, device: int) -> Usage:
-        earlier = self._earlier[device] = [s for s in self._earlier[device] if s.used_bytes()]
-        sources = [self._sources[device], *earlier]
-        return Usage(
-            reserved=total(map(self._reserved, sources)),
-            used=sum(source.used_bytes() for source in sources),
-            most_used=sources[0].most_used_bytes(),
-            limit=sources[0].limit,
-        )
+    def usage(self) -> Usage:
+        counts = self._resource.allocation_counts
+        used, most_used = self._base + counts.current_bytes, self._base + counts.peak_bytes
+        return Usage(self._reserved(used), used, most_used, self._limit)
 
-    def _restart_peak(self, device: int) -> None:
-        self._sources[device].restart_peak()
+    def restart_peak(self) -> None:
+        self._resource.pop_counters()
+        self._base = self._resource.push_counters().current_bytes
 
-    def _reserved(self, source: _Source) -> int | None:
-        for resource in self._client.chain(source.resource):
+    def renewed(self, limit: int | None) -> Source:
+        """Neither the limit of RMM's adaptor nor what it draws on can be changed in place."""
+        if self._client.can_change_resource(self.device):
+            if limit != self._limit or self._users_resource(self.device) is not self._adopted:
+                return _RmmSource(self.device, self._client, self._users_resource, limit)
+        return self
+
+    def close(self) -> None:
+        super().close()
+        leak(self._resource)
+        if self._adopted is not None and not self._client.is_stateless(self._adopted):
+            _lost.append(self._adopted)
+
+    def _build(self) -> None:
+        mr = self._rmm.mr
+        resource = self._adopted or mr.CudaMemoryResource()
+        if self._limit is not None:
+            resource = mr.LimitingResourceAdaptor(resource, self._limit)
+        if self._adopted is None:
+            resource = mr.PoolMemoryResource(resource, initial_pool_size=0)
+        counted = mr.StatisticsResourceAdaptor(resource)
+        self._base = counted.push_counters().current_bytes
+        self._resource = counted
+
+    def _reserved(self, used: int) -> int | None:
+        mr = self._rmm.mr
+        for resource in self._client.chain(self._resource):
             if hasattr(resource, "pool_size"):
                 return int(resource.pool_size())
-            if self._is_stateless(resource):
-                return source.used_bytes()
-            if isinstance(
-                resource, self._rmm.mr.ArenaMemoryResource | self._rmm.mr.FixedSizeMemoryResource
-            ):
+            if self._client.is_stateless(resource):
+                return used
+            if isinstance(resource, (mr.ArenaMemoryResource, mr.FixedSizeMemoryResource)):
                 break
         return None
 
-    def _open(self, device: int) -> None:
-        adopted = self._wanted(device)
-        if any(adopted is lost for lost in _lost):
-            raise StateError(
-                f"cuda.close() destroyed the memory of your {type(adopted).__name__}. Make a new "
-                "one, for example with rmm.reinitialize(), and call bridges.install() again."
-            )
-        earlier = self._earlier.setdefault(device, [])
-        if (old := self._sources.get(device)) and old.used_bytes():
-            earlier.append(old)
-        self._sources[device] = _Source(self._rmm.mr, adopted, self._limits.get(device))
 
-    def _set_limit(self, device: int, nbytes: int | None) -> None:
-        self._limits[device] = nbytes
-        self._keep_up(device)
-
-    def _lose(self, device: int) -> None:
-        source = self._sources.pop(device)
-        self._limits.pop(device, None)
-        leak((source, self._earlier.pop(device)))
-        if source.adopted is not None and not self._is_stateless(source.adopted):
-            _lost.append(source.adopted)
-
-    def _draws_on(self, source: object) -> bool:
-        if self._given is None:
-            return isinstance(source, self._rmm.mr.DeviceMemoryResource)
-        return source in self._client.chain(self._given)
-
-    def _rmm_resource(self, device: int) -> Any:
-        self._keep_up(device)
-        if self._limits.get(device) and self._earlier[device]:
-            return None  # the limiting adaptor does not know of the earlier buffers
-        return self._sources[device].resource
-
-    def _keep_up(self, device: int) -> None:
-        """Make new resources if the limit has changed, or the resource that the user has set."""
-        source, limit = self._sources[device], self._limits.get(device)
-        if self._client.can_change_resource(device):
-            if source.limit != limit or source.adopted is not self._wanted(device):
-                self._open(device)
-                if lane := self._lanes.get(device):
-                    lane.renew()
-
-    def _wanted(self, device: int) -> Any:
-        if self._given and (device == self._given_device or self._is_stateless(self._given)):
-            return self._given
-        return self._client.users_resource(device)
-
-    def _is_stateless(self, resource: Any) -> bool:
-        return type(resource) in (
-            self._rmm.mr.CudaMemoryResource,
-            self._rmm.mr.ManagedMemoryResource,
-        )
-
-
-_lost: list[Any] = []  # users' resources whose memory went with a reset of the device
-
-
-class RmmNumbaManager(NumbaManager):
+class RmmNumbaManager(InstallingManager):
     """For `cuda.set_memory_manager`. It installs an RmmPool when Numba first needs memory."""
 
     _pool_class = RmmPool
 
 
-_numba_memory_manager = RmmNumbaManager  # what NUMBA_CUDA_MEMORY_MANAGER looks for
+_numba_memory_manager = RmmNumbaManager  # This is what NUMBA_CUDA_MEMORY_MANAGER looks for.

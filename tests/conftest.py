@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--fake", action="store_true", help="use the fake driver even with a GPU")
     parser.addoption("--require-gpu", action="store_true", help="fail any test that is skipped")
     parser.addoption("--mlir", action="store_true", help="use numba-cuda-mlir for numba-cuda")
+    parser.addoption("--build", choices=["compiled", "interpreted"], help="refuse the other build")
 
 
 def _has_gpu():
@@ -34,21 +35,34 @@ def pytest_configure(config):
         import tests.fake
 
         tests.fake.activate()
+    if config.getoption("--build") not in (None, _build()):
+        raise pytest.UsageError(f"the bridges that was imported is {_build()}")
+
+
+def _build():
+    from tests.support import COMPILED
+
+    return "compiled" if COMPILED else "interpreted"
 
 
 def pytest_report_header():
-    return f"driver: {os.environ['BRIDGES_TEST_DRIVER']}"
+    return f"driver: {os.environ['BRIDGES_TEST_DRIVER']}, build: {_build()}"
+
+
+def _deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=[item for item in items if unwanted(item)])
+    items[:] = [item for item in items if not unwanted(item)]
 
 
 def pytest_collection_modifyitems(config, items):
+    other_build = {"compiled": "interpreted", "interpreted": "compiled"}[_build()]
+    _deselect(config, items, lambda item: item.get_closest_marker(other_build))
     if os.environ["BRIDGES_TEST_DRIVER"] == "fake":
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         return
-    fakes = [i for i in items if i.get_closest_marker("fake") or "fake" in i.fixturenames]
-    config.hook.pytest_deselected(items=fakes)
-    items[:] = [item for item in items if item not in fakes]
+    _deselect(config, items, lambda i: i.get_closest_marker("fake") or "fake" in i.fixturenames)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,7 @@ from collections import Counter
 import numpy as np
 
 import bridges
-from bridges._core.holding import BATCH_BLOCKS
+from bridges._engine.held import BATCH_BLOCKS
 from tests.support import KIB, MIB, address, numba_cuda
 from tests.support import allocate as allocate_plain
 

@@ -10,12 +10,15 @@ from pathlib import Path
 import numpy as np
 
 import bridges
+from bridges._engine import engine
+from bridges._policy.pool import state_of
 
 ROOT = Path(__file__).parent.parent
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 POOLS = ("cupy", "rmm", "driver", "direct")
 CACHING_POOLS = POOLS[:3]
 FAKE = os.environ.get("BRIDGES_TEST_DRIVER") == "fake"
+COMPILED = not engine.__file__.endswith(".py")
 MLIR = os.environ.get("BRIDGES_TEST_NUMBA") == "mlir"
 NUMBA = "numba-cuda-mlir" if MLIR else "numba"
 IMPORT_CUDA = "from numba_cuda_mlir import cuda" if MLIR else "from numba import cuda"
@@ -64,6 +67,10 @@ def allocate(library, nbytes):
 LIBRARIES = ("numba", "helper", "cupy", "rmm", "cuda.core")
 
 
+def engine_of(pool, device=0):
+    return state_of(pool).on(device).engine
+
+
 def address(thing):
     if hasattr(thing, "device_ctypes_pointer"):
         return thing.device_ctypes_pointer.value
@@ -83,3 +90,13 @@ def contents(thing, nbytes):
     host = np.empty(nbytes, np.uint8)
     bridges.memory.memcpy(host.ctypes.data, thing if type(thing) is int else address(thing), nbytes)
     return set(np.flatnonzero(np.bincount(host)).tolist())
+
+
+def churn(pool, fake):
+    """A little of everything that the engine does, with a check that nothing is reused early."""
+    for nbytes in (KIB, 64 * KIB, 64 * KIB, 2 * MIB, 64 * KIB):
+        block = pool.allocate(nbytes)
+        assert not fake.races(block.ptr, nbytes)
+        fake.run(block.ptr, nbytes, fake.new_stream(non_blocking=True))
+        block.release()
+    pool.trim()

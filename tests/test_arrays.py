@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bridges
-from bridges import _arrays
-from bridges._clients.numba import arrays as fast_arrays
-from tests.support import address
+from bridges._interop import numba_arrays
+from bridges._interop.loaded import loaded
+from bridges._policy.client import clients
+from tests.support import NUMBA, address
 
 RECORD = np.dtype([("a", "i4"), ("b", "f8")], align=True)
 
@@ -97,11 +98,11 @@ def test_varied_shapes_fill_no_cache_without_bound(cuda):
     for length in range(6000):
         bridges.device_array((length, 0))
     assert numbas().currsize == before
-    assert _arrays._arrays.template.cache_info().currsize <= 4096
+    assert loaded.arrays.template.cache_info().currsize <= 4096
 
 
 def test_a_numba_with_other_private_parts_gets_the_public_constructor(cuda, monkeypatch):
-    assert bridges.device_array(1) is not None and _arrays._arrays.fast
+    assert bridges.device_array(1) is not None and loaded.arrays.fast
     kind = cuda.cudadrv.devicearray.DeviceNDArray
     original = kind.__init__
 
@@ -110,8 +111,10 @@ def test_a_numba_with_other_private_parts_gets_the_public_constructor(cuda, monk
         self.novelty = 1
 
     monkeypatch.setattr(kind, "__init__", newer)
-    monkeypatch.setattr(_arrays, "_arrays", fast_arrays.Arrays(_arrays._arrays.numba))
+    monkeypatch.setattr(clients[NUMBA], "features_off", {})
+    monkeypatch.setattr(loaded, "arrays", numba_arrays.Arrays(loaded.arrays.numba))
     assert bridges.device_array(3).novelty == 1
+    assert "faster new arrays" in bridges.snapshot().libraries[NUMBA].reason
 
 
 def test_with_no_pool_it_is_numbas_own(cuda):

@@ -7,7 +7,7 @@ import pytest
 
 import bridges
 from bridges._insight import checkup
-from tests.support import ACTIVATE, run
+from tests.support import ACTIVATE, COMPILED, run
 
 
 def command(*arguments, **options):
@@ -82,7 +82,7 @@ def test_run_asks_for_the_pools_package_first(folder):
 def test_run_starts_cuda_late_and_waits_for_threads(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, sys, threading, time\n"
-        "assert not sys.modules['bridges._core.driver.api'].device_count\n"
+        "assert not sys.modules['bridges._cuda.api'].device_count\n"
         "import cupy\n"
         "os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n"
         "threading.Thread(target=lambda: (time.sleep(0.3), cupy.empty(1 << 20, 'u1'))).start()\n"
@@ -125,6 +125,12 @@ GOOD = {"numpy": "2.4.6", "numba-cuda": "0.30.4", "cuda-bindings": "13.3.1", "cu
 def test_the_doctor_knows_the_bad_mixes(more, driver, failed):
     checks = [c for c in checkup.check_packages(GOOD | more, driver) if c.verdict == checkup.FAILED]
     assert [check.what for check in checks] == failed and all(check.fix for check in checks)
+
+
+def test_the_doctor_names_the_build():
+    check = checkup.check_build()
+    assert check.found.startswith("compiled" if COMPILED else "interpreted")
+    assert ("C compiler" in check.fix) != COMPILED
 
 
 def test_the_doctor_sees_that_cupy_has_left():

@@ -8,9 +8,9 @@ import pytest
 
 import bridges
 from bridges._clients import patches
-from bridges._core.driver import memory
-from bridges._core.driver.context import gpus
-from tests.support import MIB, POOLS, address, allocate, script
+from bridges._cuda import memory
+from bridges._cuda.context import gpus
+from tests.support import MIB, POOLS, address, allocate, engine_of, script
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -36,12 +36,13 @@ def test_other_memory_pools_answer_for_themselves(pool):
 
 def test_a_compiled_class_can_be_patched_under_existing_objects():
     kind = cupy.cuda.memory.MemoryPool
-    early, original = kind(), vars(kind)["n_free_blocks"]
-    patches.replace(kind, "n_free_blocks", lambda self: "patched")
+    early, patch = kind(), patches.Patch(kind, "n_free_blocks")
+    patch.apply(lambda self: "patched")
     try:
         assert early.n_free_blocks() == "patched"
     finally:
-        patches.replace(kind, "n_free_blocks", original)
+        patch.undo()
+    assert vars(kind)["n_free_blocks"] is patch.original
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -136,6 +137,47 @@ def test_a_captures_temporaries_stay_out_of_reuse_until_its_graph_is_gone(pool):
     assert any(bridges.trim() is not None and not bridges.snapshot().held_bytes for _ in range(500))
 
 
+@pytest.mark.parametrize("forks", [True, False])
+def test_a_temporary_that_a_forked_capture_used_is_not_reused_in_it(fake, forks):
+    bridges.install("cupy")
+    main, side = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    with main:
+        main.begin_capture()
+        ptr = address(temporary := allocate("cupy", MIB))
+        fake.run(ptr, MIB, main.ptr)
+        if forks:
+            gpus[0].link(main.ptr, side.ptr)
+        fake.run(ptr, MIB, side.ptr if forks else main.ptr)
+        del temporary
+        assert (address(allocate("cupy", MIB)) != ptr) == forks
+        main.end_capture()
+
+
+@pytest.mark.gpu
+def test_a_cupy_graph_that_forks_replays_rightly(pool):
+    from tests.races import delay
+
+    main, side = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    out = cupy.full(1000, 0.0) + 0
+    delay(side, 1)
+    cupy.add(out, 1, out=out)
+    cupy.cuda.Device().synchronize()
+    with main:
+        main.begin_capture()
+        temporary = cupy.full(1000, 1.0)
+        side.wait_event(main.record())
+        with side:
+            delay(side, 20_000_000)
+            cupy.add(temporary, 1, out=out)
+        del temporary
+        other = cupy.full(1000, 7.0)
+        main.wait_event(side.record())
+        graph = main.end_capture()
+    graph.launch(main)
+    main.synchronize()
+    assert (out == 2).all() and (other == 7).all()
+
+
 def test_frees_in_another_thread_do_not_break_a_capture(pool):
     bridges.install(hold_limit="1MiB")
     unrelated = [allocate("numba", 2 * MIB) for _ in range(3)]
@@ -195,14 +237,14 @@ def test_per_thread_default_streams_share_too():
     )
 
 
-def test_tiny_chunks_stay_idle_through_large_requests():
-    holding = bridges.install("cupy", hold_limit="16MiB")._lanes[0].holding
+def test_tiny_regions_stay_ready_through_large_requests():
+    held = engine_of(bridges.install("cupy", hold_limit="16MiB")).held
     small = [allocate("cupy", nbytes) for nbytes in (1000, MIB)]
     del small
     for nbytes in range(4 * MIB, 12 * MIB, MIB):
         allocate("cupy", nbytes)
         gpus[0].synchronize()
-    assert [chunk.nbytes for chunk in holding.chunks() if chunk.nbytes <= MIB] == [1000]
+    assert [region.nbytes for region in held.regions() if region.nbytes <= MIB] == [1000]
 
 
 @pytest.mark.gpu

@@ -1,14 +1,16 @@
 """No early reuse, shown on the fake driver, which finishes work only when told to."""
 
 import threading
+import weakref
 
 import cupy
 import pytest
 import rmm
 
 import bridges
-from bridges._core.driver.context import gpus
-from tests.support import KIB, LIBRARIES, MIB, address, allocate
+from bridges._cuda.context import gpus
+from bridges._engine.held import BATCH_BLOCKS, MOST_READY
+from tests.support import KIB, LIBRARIES, MIB, address, allocate, engine_of
 
 SIZES = [KIB, 2 * MIB, 32 * MIB]  # many to a batch, one to a batch, and past the limit
 
@@ -62,10 +64,10 @@ def test_one_fence_serves_a_batch(caching_pool, fake):
     assert fake.calls["cuCtxRecordEvent"] == 10
 
 
-def test_tiny_and_varied_blocks_do_not_pile_up(caching_pool, fake):
-    for nbytes in range(1, 3000):
-        allocate("helper", nbytes)
-    assert len(caching_pool._lanes[0].holding.chunks()) < 600
+def test_tiny_blocks_do_not_pile_up(caching_pool, fake):
+    arrays = [allocate("helper", 1 + index % 7) for index in range(MOST_READY + 1000)]
+    del arrays
+    assert len(engine_of(caching_pool).held.regions()) <= MOST_READY + BATCH_BLOCKS
 
 
 def test_nothing_is_reused_until_the_outermost_defer_cleanup_ends(pool, cuda):
@@ -174,3 +176,55 @@ def test_turning_safety_off_keeps_the_promise_for_earlier_frees(caching_pool, fa
     del array
     bridges.install(stream_safe=False)
     assert not fake.races(address(allocate("numba", KIB)), KIB)
+
+
+@pytest.mark.parametrize("between", ["nothing", "uninstall"])
+def test_turning_safety_on_again_fences_the_frees_made_without_it(caching_pool, fake, between):
+    name = caching_pool.snapshot().pool
+    bridges.install(stream_safe=False)
+    array = allocate("numba", MIB)
+    ptr = address(array)
+    fake.run(ptr, MIB, fake.new_stream(non_blocking=True))
+    del array
+    if between == "uninstall":
+        bridges.uninstall()
+    bridges.install(name, stream_safe=True)
+    assert address(allocate("numba", MIB)) == ptr and not fake.races(ptr, MIB)
+
+
+def test_frees_made_safely_in_a_pause_keep_their_fence_if_safety_goes_off_there(fake, cuda):
+    bridges.install("cupy")
+    with cuda.defer_cleanup():
+        ptr = address(allocate("numba", MIB))
+        fake.run(ptr, MIB, fake.new_stream(non_blocking=True))
+        bridges.install(stream_safe=False)
+    assert address(allocate("numba", MIB)) == ptr and not fake.races(ptr, MIB)
+
+
+def test_borrowed_memory_and_the_pools_own_share_one_hold_limit(fake):
+    foreign = [allocate("numba", MIB) for _ in range(40)]
+    pointers = [weakref.ref(array.gpu_data.view(0).owner) for array in foreign]
+    bridges.install("cupy", hold_limit="16MiB")
+    views = [bridges.to_cupy(foreign.pop()) for _ in range(40)]
+    ours = [allocate("cupy", MIB) for _ in range(40)]
+    fake.run(0, 0, fake.new_stream(non_blocking=True))
+    most = 0
+    while ours:
+        del ours[-1], views[-1]
+        borrowed = (sum(pointer() is not None for pointer in pointers) - len(views)) * MIB
+        most = max(most, borrowed + bridges.snapshot().held_bytes)
+    assert 12 * MIB < most <= 18 * MIB
+
+
+def test_borrowed_pinned_memory_outlasts_a_barrier_that_frees_its_batch(fake, cuda):
+    bridges.install("cupy", hold_limit="1MiB")
+    foreign = type("Foreign", (), {})()
+    foreign.array = cuda.mapped_array(8, "u1")
+    data = foreign.array.ctypes.data, False
+    foreign.__cuda_array_interface__ = {"shape": (8,), "typestr": "|u1", "data": data}
+    ours, view, owner = allocate("numba", 2 * MIB), bridges.to_numba(foreign), weakref.ref(foreign)
+    fake.run(data[0], 8, fake.new_stream(non_blocking=True))
+    del foreign, view, ours
+    assert bridges.snapshot().held_bytes == 0 and owner() is not None
+    bridges.trim()
+    assert owner() is None

@@ -249,6 +249,20 @@ def test_under_the_simulator_nothing_is_attached():
     assert run("-c", code, env={"NUMBA_ENABLE_CUDASIM": "1"}).stderr == ""
 
 
+@pytest.mark.parametrize("value", ["false", "true", "00", "", " 1"])
+def test_we_agree_with_numba_on_whether_the_simulator_is_on(value):
+    code = """if True:
+        import warnings
+        from bridges._clients.libraries import simulated
+        ours = simulated()
+        warnings.simplefilter("ignore")
+        from numba import cuda
+        assert ours == bool(cuda.config.ENABLE_CUDASIM)
+    """
+    done = run("-c", code, env={"NUMBA_ENABLE_CUDASIM": value})
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_limit_does_not_outlast_its_pool():
     bridges.install("cupy", limit="100MiB")
     allocate("cupy", MIB)

@@ -87,7 +87,7 @@ def test_a_forked_child_frees_nothing_and_cannot_allocate(after_litter):
     import warnings, pytest
     warnings.simplefilter("ignore", DeprecationWarning)
     natives = old[3::5], old[4::5]  # RMM and cuda.core free their own objects in C++
-    bridges._core.lifetime.leak(natives)
+    bridges._leak.leak(natives)
     if not (child := os.fork()):
         for library in ("helper", "cupy"):
             with pytest.raises(RuntimeError, match="fork.*spawn"):

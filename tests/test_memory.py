@@ -8,7 +8,7 @@ import pytest
 
 import bridges
 from bridges import memory
-from bridges._core.pinned import CACHE_BYTES, pinned
+from bridges._policy.pinned import CACHE_BYTES, pinned
 from tests.support import MIB, address, allocate, contents
 
 
@@ -147,9 +147,9 @@ def test_pinned_arrays_are_reused_and_the_cache_is_bounded(pool, cuda):
     assert len(seen) <= 5
     for step in range(1, 16):
         cuda.pinned_array(step * 4 * MIB, np.uint8)
-        assert pinned.snapshot().reserved_bytes <= CACHE_BYTES + 64 * MIB
+        assert pinned.on(0).usage().reserved <= CACHE_BYTES + 64 * MIB
     bridges.trim()
-    assert pinned.snapshot().reserved_bytes == 0
+    assert pinned.on(0).usage().reserved == 0
 
 
 @pytest.mark.parametrize("nbytes", [4096, 100 * MIB, 300 * MIB])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bridges
-from tests.support import MIB, POOLS, address, allocate, script
+from tests.support import MIB, POOLS, address, allocate, engine_of, script
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -198,7 +198,7 @@ def test_the_helpers_make_arrays_of_the_successor_when_it_is_alone():
         bridges.install("driver")
         from numba_cuda_mlir import cuda
         array = bridges.device_array((2, 3))
-        assert type(array) is cuda.DeviceNDArray and bridges._arrays._arrays.fast
+        assert type(array) is cuda.DeviceNDArray and bridges._interop.loaded.loaded.arrays.fast
         assert bridges.snapshot().blocks[0].library == "numba-cuda-mlir"
         assert "numba.cuda" not in sys.modules
     """)
@@ -220,7 +220,7 @@ def test_numpy_arguments_of_a_kernel_come_from_the_pool(pool, cuda):
 
 def test_an_arrays_memory_size_is_not_its_slabs(caching_pool, cuda):
     allocate("numba", 2 * MIB)
-    caching_pool._lanes[0].holding.drain()
+    engine_of(caching_pool).drain()
     array = cuda.device_array(100)[10:]
     assert cuda.cudadrv.driver.device_memory_size(array) == 720
 

@@ -7,8 +7,8 @@ import inspect
 import pytest
 
 import bridges
-from bridges._core import snapshot
 from bridges._insight import records, tracking
+from bridges._reports import snapshot
 
 SIGNATURES = {
     "bridges": {
@@ -100,7 +100,7 @@ def test_names_and_signatures(name):
 @pytest.mark.parametrize("kind", MEMBERS)
 def test_members(kind):
     members = sorted(item for item in vars(kind).items() if not item[0].startswith("_"))
-    shown = [name + (bare(value) if inspect.isfunction(value) else "") for name, value in members]
+    shown = [name + (bare(value) if callable(value) else "") for name, value in members]
     assert "; ".join(shown) == MEMBERS[kind]
 
 

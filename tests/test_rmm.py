@@ -6,7 +6,7 @@ import rmm
 import rmm.statistics
 
 import bridges
-from bridges._core.driver import memory
+from bridges._cuda import memory
 from tests.support import MIB, address, allocate, contents, fill, script
 
 

@@ -1,19 +1,37 @@
-"""Finalizers in any thread and at any moment, and KeyboardInterrupt at any point."""
+"""Allocations and finalizers in any thread, and at any moment."""
 
-import gc
+import contextlib
 import itertools
 import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import bridges
-from tests.support import KIB, MIB, address, allocate, contents, fill
+from tests.support import KIB, MIB, NUMBA, address, allocate, churn, contents, engine_of, fill
 
 
-def test_threads_free_each_others_arrays(pool, cuda):
+@pytest.fixture(params=["untraced", "traced"])
+def tracer(request):
+    """As a debugger does, a line tracer lets threads switch where CPython alone never would."""
+    rng = random.Random(0)
+
+    def trace(frame, event, _):
+        if not frame.f_globals["__name__"].startswith("bridges"):
+            return None
+        if rng.random() < 0.05:
+            time.sleep(0)
+        return trace
+
+    threading.settrace(trace if request.param == "traced" else None)
+    yield
+    threading.settrace(None)
+
+
+def test_threads_free_each_others_arrays(pool, cuda, tracer):
     bridges.install(hold_limit="1MiB")
     shared = []
 
@@ -31,11 +49,14 @@ def test_threads_free_each_others_arrays(pool, cuda):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        with ThreadPoolExecutor(6) as threads:
-            list(threads.map(work, range(6)))
+        with bridges.track() as tracker:
+            with ThreadPoolExecutor(6) as threads:
+                list(threads.map(work, range(6)))
+            assert bridges.snapshot().live_bytes == sum(nbytes for _, nbytes, _ in shared)
+            shared.clear()
     finally:
         sys.setswitchinterval(interval)
-    shared.clear()
+    assert tracker.survivors == ()
     bridges.trim()
     now = bridges.snapshot()
     assert (now.live_bytes, now.held_bytes, now.reserved_bytes) == (0, 0, 0)
@@ -44,11 +65,25 @@ def test_threads_free_each_others_arrays(pool, cuda):
 def test_a_release_does_not_wait_for_the_lock(caching_pool):
     bridges.install(hold_limit="1MiB")
     block = caching_pool.allocate(2 * MIB)
-    with caching_pool._lanes[0].holding._lock:
+
+    def release_in_another_thread():
         thread = threading.Thread(target=block.release)
         thread.start()
         thread.join(30)
-        assert not thread.is_alive() and not caching_pool.allocations
+        assert not thread.is_alive()
+
+    engine_of(caching_pool).locked(release_in_another_thread)
+    assert not caching_pool.allocations, "the lock's holder did not empty the queue"
+
+
+def test_threads_that_release_one_block_at_once_free_it_once(pool, tracer):
+    blocks = [pool.allocate(KIB) for _ in range(200)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: [block.release() for block in blocks], range(4)))
+    fresh = [pool.allocate(KIB) for _ in range(400)]
+    assert len({block.ptr for block in fresh}) * KIB == pool.snapshot().live_bytes == 400 * KIB
+    for block in fresh:
+        block.release()
 
 
 def at_each_point(action):
@@ -63,16 +98,9 @@ def at_each_point(action):
     sys.setprofile(hook)
 
 
-def churn(pool, fake):
-    for nbytes in (KIB, 64 * KIB, 64 * KIB, 2 * MIB, 64 * KIB):
-        block = pool.allocate(nbytes)
-        assert not fake.races(block.ptr, nbytes)
-        fake.run(block.ptr, nbytes, fake.new_stream(non_blocking=True))
-        block.release()
-    pool.trim()
-
-
-def test_finalizers_may_run_in_the_middle_of_anything(pool, fake):
+@pytest.mark.interpreted
+@pytest.mark.parametrize("also_allocate", [False, True])
+def test_finalizers_may_run_in_the_middle_of_anything(pool, fake, also_allocate):
     bridges.install(hold_limit="1MiB")
     victims = [allocate("helper", nbytes) for nbytes in (KIB, 64 * KIB, 2 * MIB) * 100]
     stream = fake.new_stream(non_blocking=True)
@@ -83,6 +111,8 @@ def test_finalizers_may_run_in_the_middle_of_anything(pool, fake):
             if victims and next(counter) % 11 == 0:
                 fake.run(address(victims[-1]), victims[-1].size, stream)
                 victims.pop()
+                if also_allocate:
+                    assert not fake.races(address(allocate("helper", KIB)), KIB)
 
         at_each_point(drop_one)
         try:
@@ -94,34 +124,45 @@ def test_finalizers_may_run_in_the_middle_of_anything(pool, fake):
     assert (now.live_bytes, now.held_bytes, now.reserved_bytes) == (0, 0, 0)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("name", ["cupy", "direct"])
-def test_a_keyboard_interrupt_at_any_point_leaves_the_pool_usable(fake, name):
-    for point in itertools.count():
-        pool = bridges.install(type(bridges.install(name))(), hold_limit="1MiB")
-        pool.snapshot()
-        counter = itertools.count()
+def test_a_finalizer_may_allocate_while_its_thread_holds_the_lock(pool):
+    blocks = engine_of(pool).locked(lambda: [pool.allocate(KIB), pool.allocate(KIB)])
+    assert sorted(pool.allocations) == sorted(block.ptr for block in blocks)
+    for block in blocks:
+        block.release()
 
-        def interrupt(counter=counter, point=point):
-            if next(counter) == point:
-                raise KeyboardInterrupt
 
-        at_each_point(interrupt)
-        try:
-            churn(pool, fake)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
-        with ThreadPoolExecutor(1) as other_thread:  # which would hang on a lock left taken
-            other_thread.submit(churn, pool, fake).result(30)
-        now = pool.snapshot()
-        assert now.held_bytes == 0 and now.live_bytes == sum(block.nbytes for block in now.blocks)
-        for block in list(pool.allocations.values()):
-            block.release()
-        if next(counter) <= point:
+@pytest.mark.parametrize("second", ["driver", None])
+def test_a_new_thread_may_change_the_pool_or_uninstall_it(cuda, second):
+    from_before = allocate("numba", MIB)
+    bridges.install("cupy")
+    array = allocate("numba", MIB)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: bridges.install(second) if second else bridges.uninstall()).result()
+    del from_before
+    later = allocate("numba", MIB)
+    now = bridges.snapshot()
+    assert (now.pool, now.live_bytes) == (second, MIB if second else 0)
+    assert address(later) != address(array)
+
+
+def test_a_failure_at_any_call_of_uninstall_leaves_it_done_or_undone(cuda, fake):
+    outcomes = set()
+    for number in itertools.count():
+        pool, calls = bridges.install("cupy", limit="1GiB"), itertools.count()
+        allocate("numba", MIB)
+
+        def fail(name, calls=calls, number=number):
+            return 999 * ("Ctx" not in name and next(calls) == number)
+
+        fake.failure = fail
+        with contextlib.suppress(Exception):
+            bridges.uninstall()
+        fake.failure = None
+        now = bridges.snapshot()
+        attached = {now.libraries[name].shared for name in (NUMBA, "cupy", "rmm", "cuda.core")}
+        assert attached == {bridges.current_pool() is pool}
+        assert now.limit_bytes == (1024 * MIB if now.pool else None)
+        outcomes |= attached
+        if next(calls) <= number:
             break
-    assert point > 100
-    bridges.uninstall()
-    del pool, block
-    gc.collect()
+    assert outcomes == {True, False}

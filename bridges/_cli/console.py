@@ -13,8 +13,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from bridges._core.driver import api
-from bridges._core.driver.context import gpus
+from bridges._cuda import api
+from bridges._cuda.context import gpus
 from bridges.errors import StateError
 
 

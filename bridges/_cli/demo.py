@@ -14,7 +14,7 @@ import numpy as np
 import bridges
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._clients import libraries
-from bridges._core.driver import api
+from bridges._cuda import api
 from bridges._reports import text
 from bridges._reports.table import Table
 from bridges._sizes import pretty

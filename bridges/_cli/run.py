@@ -17,6 +17,7 @@ from bridges._clients import session, torch
 from bridges._clients.libraries import LIBRARIES, plain
 from bridges._insight import plot, tables
 from bridges._insight.tracking import Tracker, track
+from bridges._policy.pool import state_of
 from bridges._reports import html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
@@ -46,7 +47,7 @@ class _Session:
         self._begun = False
         session.watch()
         if plain(pool) == "driver":
-            torch.prepare(DriverPool())
+            torch.prepare(state_of(DriverPool()))
         for library in LIBRARIES.values():
             wrapt.register_post_import_hook(self._begin, library.module)
 

@@ -8,33 +8,31 @@ from __future__ import annotations
 from typing import Any
 
 from cuda.core import Buffer, Device, DeviceMemoryResource, MemoryResource
-from cuda.core.graph import GraphBuilder
 
 from bridges._clients import patches
-from bridges._core.by_address import ByAddress
-from bridges._core.client import Client, outside, through_us
-from bridges._core.driver import api
-from bridges._core.pool import Pool
-from bridges._core.streams import as_stream
+from bridges._clients.by_address import ByAddress
+from bridges._policy.client import Client, outside, through_us
+from bridges._policy.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
-
-_theirs = vars(Device)["memory_resource"]
 
 
 class PoolResource(MemoryResource):
     is_device_accessible = True
 
-    def __init__(self, pool: Pool, device: int) -> None:
+    def __init__(self, pool: PoolState, device: int) -> None:
         self._pool, self._device = pool, device
-        self._blocks = ByAddress()
+        self._blocks = ByAddress(pool.allocators, device, "cuda.core")
 
     def allocate(self, size: int, *, stream: Any = None) -> Any:
-        block = self._pool._lanes[self._device].take(size, "cuda.core", as_stream(stream))
-        self._blocks.add(block)
-        return Buffer.from_handle(block.ptr, block.nbytes, mr=self, stream=stream)
+        ptr = self._blocks.allocate(size, stream)
+        try:
+            return Buffer.from_handle(ptr, int(size), mr=self, stream=stream)
+        except BaseException:
+            self._blocks.deallocate(ptr)
+            raise
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
-        self._blocks.drop(int(ptr))
+        self._blocks.deallocate(ptr)
 
     @property
     def device_id(self) -> int:
@@ -42,24 +40,41 @@ class PoolResource(MemoryResource):
 
     @property
     def is_host_accessible(self) -> bool:
-        return self._pool._lanes[self._device].is_host_visible()
+        return self._pool.on(self._device).is_host_visible()
 
 
 class CoreClient(Client):
-    def attach(self, pool: Pool) -> None:
-        ours = [PoolResource(pool, device) for device in range(api.device_count)]
-
-        def memory_resource(device: Any) -> Any:
-            resource = _theirs.__get__(device)
-            return ours[device.device_id] if _is_default(resource) else resource
-
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         # Each thread has Device objects of its own, so setting the attribute would reach only one.
-        patches.replace(Device, "memory_resource", property(memory_resource, _set_resource))
+        self._patch = patches.Patch(Device, "memory_resource")
+        with patches.feature(self, patches.CAPTURES):
+            from cuda.core.graph import GraphBuilder
+
+            patches.watch_captures(GraphBuilder, "begin_building", lambda builder: builder.stream)
+
+    def attach(self, pool: PoolState) -> None:
+        theirs = self._patch.original
+        ours: dict[int, PoolResource] = {}
+
+        def get_resource(device: Any) -> Any:
+            resource, number = theirs.__get__(device), device.device_id
+            if not _is_default(resource):
+                return resource
+            return ours.get(number) or ours.setdefault(number, PoolResource(pool, number))
+
+        def set_resource(device: Any, resource: Any) -> None:
+            # One of ours that was saved and is put back must not outlast the pool.
+            if isinstance(resource, PoolResource):
+                resource = DeviceMemoryResource(device.device_id)
+            theirs.__set__(device, resource)
+
+        self._patch.apply(property(get_resource, set_resource))
 
     def detach(self) -> None:
-        patches.replace(Device, "memory_resource", _theirs)
+        self._patch.undo()
 
-    def status(self, pool: Pool, device: int) -> LibraryRecord:
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
         resource = Device(device).memory_resource
         if isinstance(resource, PoolResource):
             return through_us(pool)
@@ -69,15 +84,5 @@ class CoreClient(Client):
 def _is_default(resource: Any) -> bool:
     if isinstance(resource, DeviceMemoryResource):
         return not resource.is_handle_owned
-    return type(resource).__name__ == "_SynchronousMemoryResource"  # on cards with no driver pool
-
-
-def _set_resource(device: Any, resource: Any) -> None:
-    if isinstance(resource, PoolResource):  # saved and put back: it must not outlast the pool
-        resource = DeviceMemoryResource(device.device_id)
-    _theirs.__set__(device, resource)
-
-
-def make_client(name: str) -> Client:
-    patches.watch_captures(GraphBuilder, "begin_building", lambda builder: builder.stream)
-    return CoreClient()
+    # This is the default on a card that has no stream-ordered pool.
+    return type(resource).__name__ == "_SynchronousMemoryResource"

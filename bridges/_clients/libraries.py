@@ -11,13 +11,16 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import NamedTuple
 
+from bridges._policy.client import clients
+from bridges._policy.state import PoolState
 from bridges.errors import MissingPackageError
+
+SIMULATOR = "Numba's simulator is on (NUMBA_ENABLE_CUDASIM), so there is no GPU memory to share"
 
 
 class Library(NamedTuple):
-    module: str  # it joins once this is imported
-    package: str  # can be looked for without importing anything
-    client: str  # our module, whose `make_client(name)` speaks for it
+    module: str  # The library joins once this is imported.
+    package: str  # This can be looked for without importing anything.
     pip_name: str
     alias: str = ""
 
@@ -26,15 +29,15 @@ class Library(NamedTuple):
 
 
 LIBRARIES = {
-    "numba": Library("numba.cuda", "numba_cuda", "numba.client", "numba-cuda", "numba-cuda"),
+    "numba": Library("numba.cuda", "numba_cuda", "numba-cuda", "numba-cuda"),
     "numba-cuda-mlir": Library(
-        "numba_cuda_mlir.cuda", "numba_cuda_mlir", "numba.client", "numba-cuda-mlir", "mlir"
+        "numba_cuda_mlir.cuda", "numba_cuda_mlir", "numba-cuda-mlir", "mlir"
     ),
-    "cupy": Library("cupy", "cupy", "cupy", "cupy-cuda13x (cupy-cuda12x for CUDA 12)"),
-    "rmm": Library("rmm", "rmm", "rmm", "rmm-cu13 (rmm-cu12 for CUDA 12)", "cudf"),
+    "cupy": Library("cupy", "cupy", "cupy-cuda13x (cupy-cuda12x for CUDA 12)"),
+    "rmm": Library("rmm", "rmm", "rmm-cu13 (rmm-cu12 for CUDA 12)", "cudf"),
     # cuda.core renames itself as it loads, which hides it from hooks. It imports `texture` last.
-    "cuda.core": Library("cuda.core.texture", "cuda.core", "cuda_core", "cuda-core"),
-    "torch": Library("torch", "torch", "torch", "torch", "pytorch"),
+    "cuda.core": Library("cuda.core.texture", "cuda.core", "cuda-core"),
+    "torch": Library("torch", "torch", "torch", "pytorch"),
 }
 
 
@@ -75,4 +78,12 @@ def simulated() -> bool:
     config = getattr(sys.modules.get("numba.cuda"), "config", None)
     if config is not None:
         return bool(config.ENABLE_CUDASIM)
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "").strip() not in ("", "0")
+    try:
+        return bool(int(os.environ.get("NUMBA_ENABLE_CUDASIM", "0")))
+    except ValueError:  # Numba takes whatever is not an integer, even "true", to mean off.
+        return False
+
+
+def may_replace_rmm(pool: PoolState) -> bool:
+    """Whether `pool` can stand in for RMM's allocators for CuPy and Numba, which cuDF sets."""
+    return "rmm" not in clients or not clients["rmm"].would_lose(pool)

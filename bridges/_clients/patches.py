@@ -1,35 +1,95 @@
-"""Replacing methods of other libraries' classes, where they offer no hook."""
+"""Replacing parts of other libraries, where they offer no hook.
+
+A new version of a library may have renamed or reshaped what we replace. So every patch is made
+inside `feature()`, and one that does not fit turns off that feature alone.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from bridges._core import captures
-from bridges._core.driver import api
-from bridges._core.holding import pause
+from bridges._cuda import api, captures
+from bridges._engine.pausing import pause
+from bridges._policy.client import Client
+
+# What looking for a name that is gone, or using one that has changed, can raise.
+MISFITS = AttributeError, ImportError, LookupError, TypeError
 
 
-def replace(owner: type, name: str, value: object) -> None:
+@contextlib.contextmanager
+def feature(client: Client, name: str) -> Iterator[None]:
+    """If the block does not fit the library, the rest of it is skipped and the snapshot says so."""
+    try:
+        yield
+    except MISFITS as error:
+        client.features_off[name] = str(error)
+
+
+class Patch:
+    """One attribute of a class or module, which must exist. Nothing changes until `apply`."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        getattr(owner, name)  # This gives the clearer message if the name is gone.
+        self.original: Any = inspect.getattr_static(owner, name)
+        if not (callable(self.original) or inspect.isdatadescriptor(self.original)):
+            raise TypeError(f"{name} is no longer a function or a property")
+        self._is_inherited = name not in vars(owner)
+        self._ours: object = None
+
+    def apply(self, replacement: object) -> None:
+        self._ours = replacement
+        _set(self._owner, self._name, replacement)
+
+    def undo(self) -> None:
+        """Put the original back, unless somebody else has replaced ours since."""
+        if self._ours is not None and vars(self._owner).get(self._name) is self._ours:
+            if self._is_inherited:
+                delattr(self._owner, self._name)
+            else:
+                _set(self._owner, self._name, self.original)
+        self._ours = None
+
+
+def _set(owner: Any, name: str, value: object) -> None:
     """Like setattr, but also on compiled classes, so that it reaches objects made earlier."""
-    gc.get_referents(vars(owner))[0][name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    if isinstance(owner, type):
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    else:
+        setattr(owner, name, value)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """Have `wrapper(original, *args, **kwargs)` called in place of a function or method."""
+    patch, original = Patch(owner, name), getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    patch.apply(wrapped)
+    return patch
 
 
 def watch_captures(owner: type, name: str, stream_of: Callable[[Any], Any]) -> None:
     """Hear of every capture begun by the method `name`, in any thread and on any stream."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def begin(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         api.start()
         with pause():
-            captures.in_progress()  # forgets an earlier capture on the same stream
+            captures.in_progress()  # This notes the end of an earlier capture on the same stream.
             result = original(self, *args, **kwargs)
-            captures.Capture(stream_of(self))
+            captures.begin(stream_of(self))
         return result
 
-    replace(owner, name, begin)
+    wrap(owner, name, begin)
+
+
+CAPTURES = "keeping the memory of its graphs, whose captures now need cuda.defer_cleanup()"

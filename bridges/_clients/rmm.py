@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import threading
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import rmm
 
-from bridges._core import recovery
-from bridges._core.by_address import ByAddress
-from bridges._core.client import Client, outside, through_us
-from bridges._core.driver import api
-from bridges._core.lane import Lane
-from bridges._core.lifetime import leak
-from bridges._core.pool import Pool
-from bridges._core.streams import as_stream
+from bridges._clients import patches
+from bridges._clients.by_address import ByAddress
+from bridges._cuda import api
+from bridges._interrupts import is_interrupt, raise_later
+from bridges._leak import leak
+from bridges._policy.client import Client, clients, outside, through_us
+from bridges._policy.device_pool import DevicePool
+from bridges._policy.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
 from bridges._sizes import pretty
 from bridges.errors import StateError
@@ -33,15 +33,19 @@ def chain(resource: Any) -> Iterator[Any]:
         resource = getattr(resource, "upstream_mr", None)
 
 
+def is_stateless(resource: Any) -> bool:
+    return type(resource) in (rmm.mr.CudaMemoryResource, rmm.mr.ManagedMemoryResource)
+
+
 def is_ours(resource: Any) -> bool:
-    return resource in _client.ours.values()
+    return resource in _client().ours.values()
 
 
 def users_resource(device: int) -> Any:
     """The resource that the user has set, before us or since; None for RMM's default."""
     resource = rmm.mr.get_per_device_resource(device)
-    if is_ours(resource) or _client.wrapped(device):
-        resource = _client.before[device]
+    if is_ours(resource) or _client().wrapped(device):
+        resource = _client().before[device]
     return None if type(resource) is rmm.mr.CudaMemoryResource else resource
 
 
@@ -49,33 +53,65 @@ def can_change_resource(device: int) -> bool:
     """Not while RMM waits to retry on the present one, nor reaches it under a user's adaptor."""
     if getattr(_thread, "recovering", False):
         return False
-    return not (_client.wrapped(device) and device in _client.native)
+    return not (_client().wrapped(device) and device in _client().native)
 
 
-def _callback_resource(pool: Pool, device: int) -> Any:
-    blocks = ByAddress()
+def _client() -> RmmClient:
+    client = clients["rmm"]
+    if not isinstance(client, RmmClient):
+        raise StateError(f"RMM cannot be used: {client.refusal}")
+    return client
 
-    def allocate(nbytes: int, stream: Any) -> int:
-        lane = pool._lanes[device]
-        block = lane.take(nbytes, "rmm", None if lane.holding.safe else as_stream(stream))
-        blocks.add(block)
-        return block.ptr
 
-    def deallocate(ptr: int, nbytes: int, stream: Any) -> None:
-        blocks.drop(ptr)
+class _CallbackResource(rmm.mr.CallbackMemoryResource):
+    """Allocates through us. Whoever keeps this resource also keeps its pool."""
 
-    resource = rmm.mr.CallbackMemoryResource(allocate, deallocate)
-    leak(resource)  # buffers in C++ point at the two functions without owning them
-    return resource
+    def __init__(self, pool: PoolState, device: int) -> None:
+        blocks = ByAddress(pool.allocators, device, "rmm")
+        functions = blocks.allocate_for_cpp, blocks.deallocate
+        leak(functions)  # Buffers in C++ point at the two without owning them.
+        super().__init__(*functions)
+        self.pool = pool
+
+
+class _Recovery:
+    """Is called when RMM runs out natively. C++ does not own it, so it is kept for good."""
+
+    def __init__(self, pool: PoolState, device: int, native: Any) -> None:
+        self._pool, self._device, self._native_id = weakref.ref(pool), device, id(native)
+        leak(self)
+
+    def __call__(self, nbytes: int) -> bool:
+        """Make room, proved by an allocation of our own, and have RMM try again."""
+        pool = self._pool()
+        if pool is None or id(_client().native.get(self._device)) != self._native_id:
+            return False  # Someone kept a resource that the pool no longer draws on.
+        was_recovering = getattr(_thread, "recovering", False)
+        try:
+            _thread.recovering = True
+            pool.allocators.on(self._device).make_room(nbytes, "rmm")
+        except BaseException as error:
+            if not is_interrupt(error):
+                raise
+            raise_later(error)  # C++ would turn it into a RuntimeError.
+            return False
+        finally:
+            _thread.recovering = was_recovering
+        return True
 
 
 class RmmClient(Client):
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self.before: dict[int, Any] = {}
         self.ours: dict[int, Any] = {}
-        self._serves: Pool | None = None  # the pool that `ours` draw on
+        self.native: dict[int, Any] = {}  # The source's own resource, inside `ours`.
+        self._serves: PoolState | None = None  # The pool that `ours` draw on.
         self._callbacks: dict[int, Any] = {}
-        self.native: dict[int, Any] = {}  # the pool's resource inside `ours`
+        with patches.feature(self, "following rmm.reinitialize()"):
+            # RMM's own hook would be called before the new resources exist.
+            patches.wrap(rmm.rmm, "_initialize", self._reinitialize)
+        atexit.register(self.detach)  # RMM flushes only a log that it finds on top.
 
     def wrapped(self, device: int) -> bool:
         """Whether the user has put an adaptor over our resource for the present pool."""
@@ -85,22 +121,22 @@ class RmmClient(Client):
         _, *upstream = chain(rmm.mr.get_per_device_resource(device))
         return self.ours.get(device) in upstream
 
-    def would_lose(self, pool: Pool) -> bool:
+    def would_lose(self, pool: PoolState) -> bool:
         return bool(self._dropped_by(pool))
 
-    def _dropped_by(self, pool: Pool) -> dict[int, Any]:
+    def _dropped_by(self, pool: PoolState) -> dict[int, Any]:
         """The user's resources that `pool` does not draw on, by device."""
         theirs = {device: users_resource(device) for device in self._unwrapped()}
-        return {d: mr for d, mr in theirs.items() if mr is not None and not pool._draws_on(mr)}
+        return {d: mr for d, mr in theirs.items() if mr is not None and not pool.draws_on(mr)}
 
     def _unwrapped(self) -> list[int]:
         return [device for device in range(api.device_count) if not self.wrapped(device)]
 
-    def attach(self, pool: Pool) -> None:
+    def attach(self, pool: PoolState) -> None:
         for device, theirs in self._dropped_by(pool).items():
             raise StateError(
                 f"RMM's resource on GPU {device} was set to a {type(theirs).__name__}, which "
-                f'this {pool._name} pool would drop. Use install("rmm") to share it; '
+                f'this {pool.name} pool would drop. Use install("rmm") to share it; '
                 'or leave "rmm" out of libraries=; or first call rmm.reinitialize().'
             )
         devices = self._unwrapped()
@@ -113,9 +149,10 @@ class RmmClient(Client):
                 self._use_callback(pool, device)
             # Going native makes a context, so on a device that has none it waits for first use.
             if api.device_count == 1 or api.has_context(device):
-                pool._lanes[device].announce()  # before `join` does, as the limit is checked next
-        for lane in tuple(pool._lanes.values()):
-            if trouble := self._limit_trouble(lane):
+                with pool.on(device).working():
+                    self.serve(pool.on(device))  # `join` would, but the limit is checked next.
+        for device_pool in pool.opened():
+            if trouble := self._limit_trouble(device_pool):
                 warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
 
     def detach(self) -> None:
@@ -125,26 +162,27 @@ class RmmClient(Client):
                 rmm.mr.set_per_device_resource(device, self.before[device])
             for state in (self.before, self.ours, self._callbacks, self.native):
                 state.pop(device, None)
+        if not self.ours:
+            self._serves = None
 
-    def status(self, pool: Pool, device: int) -> LibraryRecord:
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
         current = rmm.mr.get_per_device_resource(device)
         if self.ours.get(device) not in chain(current):
             name = type(current).__name__
             return outside(f"it has left: its resource was set to a {name} after install()")
         if device not in self.native:
             return through_us(pool)
-        reason = self._limit_trouble(pool._lanes[device]) or (
+        reason = self._limit_trouble(pool.on(device)) or (
             "allocates natively; pass its objects to kernels through to_numba()"
         )
         return LibraryRecord(shared=True, stream_safe=False, recovers=True, reason=reason)
 
-    def _limit_trouble(self, lane: Lane) -> str:
+    def _limit_trouble(self, pool: DevicePool) -> str:
         """A new limit takes a new resource, which cannot be put under the user's adaptor."""
-        if lane.device not in self.native:
+        if pool.device not in self.native:
             return ""
-        with lane.working():
-            earlier = lane.usage().limit
-        if earlier == lane.limit:
+        earlier = pool.usage().limit
+        if earlier == pool.limit:
             return ""
         return (
             ("is not bound by the limit" if earlier is None else f"keeps to {pretty(earlier)}")
@@ -152,19 +190,23 @@ class RmmClient(Client):
             "one) or in a callback. Set the limit first, or call install() again afterwards."
         )
 
-    def serve(self, lane: Lane) -> None:
-        device = lane.device
+    def serve(self, pool: DevicePool) -> None:
+        device, state = pool.device, self.pool
+        if state is None or getattr(_thread, "recovering", False):
+            return
         if not is_ours(rmm.mr.get_per_device_resource(device)):
             return
-        native = lane.pool._rmm_resource(device)
+        pool.renew_source()
+        native = _native_resource(pool)
         if native is None:
-            self._use_callback(lane.pool, device)
+            self._use_callback(state, device)
         elif native is not self.native.get(device):
-            callback = functools.partial(self._recover, lane, id(native))
-            leak(callback)
-            resource = rmm.mr.FailureCallbackResourceAdaptor(native, callback)
+            recovery = _Recovery(state, device, native)
+            resource = rmm.mr.FailureCallbackResourceAdaptor(native, recovery)
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
-                resource = rmm.mr.StatisticsResourceAdaptor(resource)  # rmm.statistics looks on top
+                resource = rmm.mr.StatisticsResourceAdaptor(
+                    resource
+                )  # rmm.statistics looks on top.
             self.native[device] = native
             self._set(device, resource)
 
@@ -172,9 +214,9 @@ class RmmClient(Client):
         if self.pool is not None and is_ours(rmm.mr.get_per_device_resource(device)):
             self._use_callback(self.pool, device)
 
-    def _use_callback(self, pool: Pool, device: int) -> None:
+    def _use_callback(self, pool: PoolState, device: int) -> None:
         if device not in self._callbacks:
-            self._callbacks[device] = _callback_resource(pool, device)
+            self._callbacks[device] = _CallbackResource(pool, device)
         self._set(device, self._callbacks[device])
         self.native.pop(device, None)
 
@@ -182,23 +224,11 @@ class RmmClient(Client):
         rmm.mr.set_per_device_resource(device, resource)
         self.ours[device] = resource
 
-    def _recover(self, lane: Lane, native_id: int, nbytes: int) -> bool:
-        """RMM has run out. Make room, proved by an allocation of our own, and have it retry."""
-        if id(self.native.get(lane.device)) != native_id:
-            return False  # someone kept a resource that the pool no longer draws on
-        was_recovering = getattr(_thread, "recovering", False)
-        try:
-            _thread.recovering = True
-            recovery.insist(lane, nbytes, "rmm", lambda: lane.try_out(nbytes))
-        finally:
-            _thread.recovering = was_recovering
-        return True
-
-    def reinitialize(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _reinitialize(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Make way for the resources of `rmm.reinitialize()`, then adopt them if the pool can."""
         pool = self.pool
-        if pool is not None:
-            pool.trim()
+        for device_pool in pool.opened() if pool else ():
+            device_pool.trim()
         try:
             original(*args, **kwargs)
         finally:
@@ -206,11 +236,9 @@ class RmmClient(Client):
                 self.join(pool)
 
 
-_client = RmmClient()
-
-
-def make_client(name: str) -> Client:
-    # RMM's own hook runs before the new resources exist.
-    rmm.rmm._initialize = functools.partial(_client.reinitialize, rmm.rmm._initialize)
-    atexit.register(_client.detach)  # RMM flushes only a log that it finds on top
-    return _client
+def _native_resource(pool: DevicePool) -> Any:
+    """One through which RMM reaches the source without calling Python, within the limit."""
+    get_resource = getattr(pool.source, "rmm_resource", None)
+    if pool.limit is not None and (pool.usage().limit is None or pool.supply.has_earlier_memory()):
+        return None
+    return get_resource and get_resource()

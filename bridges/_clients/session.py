@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import importlib
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from types import ModuleType
 
 import wrapt
 
 from bridges._clients import libraries, torch
 from bridges._clients.libraries import LIBRARIES
-from bridges._core import loans
-from bridges._core.client import Client, clients, known
-from bridges._core.driver import api
-from bridges._core.options import Options
-from bridges._core.pinned import pinned
-from bridges._core.pool import Pool
+from bridges._clients.loading import load_client
+from bridges._cuda import api
+from bridges._policy import borrowing, pinned, recovery
+from bridges._policy.client import Client, clients, known
+from bridges._policy.installed import installed
+from bridges._policy.options import Options
+from bridges._policy.pool import Pool, state_of
+from bridges._policy.state import PoolState
+from bridges.errors import DriverError
 
+# This guards `installed.pool`, `clients` and the three names below.
 lock = threading.RLock()
-pool: Pool | None = None
 options = Options()
-wanted: frozenset[str] | None = None  # None stands for every library
-
+wanted: frozenset[str] | None = None  # None stands for every library.
 # Pools that still free blocks without being installed. They hold none, as no allocation would come
 # to move held blocks along, and they follow the installed pool's `stream_safe`.
-_bystanders: weakref.WeakSet[Pool] = weakref.WeakSet()
+_resting: weakref.WeakSet[PoolState] = weakref.WeakSet()
 
 _REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
 
@@ -48,22 +51,24 @@ def _watch() -> None:
 
 
 def _on_import(name: str, _: ModuleType) -> None:
-    client = importlib.import_module(f"{__package__}.{LIBRARIES[name].client}").make_client(name)
-    client.name = name
+    client = load_client(name)
     with lock:
         clients[name] = client
-        if pool is not None:
-            _join(client, pool)
+        recovery.library_caches[name] = client.empty_cache
+        if installed.pool is not None:
+            _join(client, installed.pool)
 
 
 def _take_back(_: ModuleType) -> None:
     with lock:
         for client in tuple(clients.values()):
-            if pool is not None and client.pool is pool:
-                client.join(pool)
+            if client.pool is not None and client.pool is installed.pool:
+                client.join(client.pool)
 
 
-def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, strict: bool) -> None:
+def switch(
+    new: PoolState, new_options: Options, names: frozenset[str] | None, *, strict: bool
+) -> None:
     """Install `new`. If that fails, everything is as it was.
 
     Unless `strict`, a library that cannot join gives a warning; one in `names` is always an error.
@@ -72,65 +77,85 @@ def switch(new: Pool, new_options: Options, names: frozenset[str] | None, *, str
     watch()
     _import_named(new, names)
     with lock:
-        old, old_options, old_names, options_before = pool, options, wanted, new._options
-        try:
+        old = installed.pool
+        with _undone_on_failure(new):
             _attach_all(new, new_options, names, strict=strict and new is not old, named=strict)
-        except BaseException:
-            if new is not old:
-                _detach_all()
-                new._configure(options_before)
-            if old is not None:
-                with warnings.catch_warnings(action="ignore"):
-                    _attach_all(old, old_options, old_names, strict=False, named=False)
-            raise
         if old is not None and old is not new:
-            stand_by(old)
-            for lane in tuple(new._lanes.values()):
-                lane.announce()  # the old pool's limit is now off the libraries' own pools
+            rest(old)
+            for pool in new.opened():
+                pool.announce()  # The old pool's limit is now off the libraries' own pools.
 
 
-def _import_named(new: Pool, names: frozenset[str] | None) -> None:
-    """Before we take our lock, since a thread that is importing takes it in a hook."""
+def ensure(kind: type[Pool]) -> PoolState:
+    """The installed pool if it is a `kind`, else a new one, installed."""
+    pool = installed.pool
+    if pool is None or not isinstance(pool.public, kind):
+        new = state_of(kind())
+        with lock:
+            if installed.pool is pool:
+                switch(new, options, wanted, strict=False)
+        return ensure(kind)
+    return pool
+
+
+def end() -> None:
+    """Uninstall the pool. If that fails, everything is as it was."""
+    with lock:
+        old = installed.pool
+        if old is not None:
+            with _undone_on_failure(old):
+                _detach_all()
+            rest(old)
+
+
+def rest(pool: PoolState) -> None:
+    """From now on, `pool` gives back each block as it is freed."""
+    _resting.add(pool)
+    # The change of pool is made. What a failing driver leaves held goes back at a later trim.
+    with contextlib.suppress(DriverError):
+        pool.configure(_resting_options())
+        for device_pool in pool.opened():
+            device_pool.rest()
+
+
+@contextlib.contextmanager
+def _undone_on_failure(new: PoolState) -> Iterator[None]:
+    old, old_options, old_names, options_of_new = installed.pool, options, wanted, new.options
+    try:
+        yield
+    except BaseException:
+        if new is not old:
+            _detach_all()
+            new.configure(options_of_new)
+        if old is not None:
+            with warnings.catch_warnings(action="ignore"):
+                _attach_all(old, old_options, old_names, strict=False, named=False)
+        raise
+
+
+def _import_named(new: PoolState, names: frozenset[str] | None) -> None:
+    """This comes before we take our lock, since a thread that is importing takes it in a hook."""
     try:
         if names and "torch" in names:
             torch.prepare(new)
         for name in sorted(names or ()):
             libraries.require(name)
     finally:
-        torch.prepare(pool if _is_wanted("torch") else None)
-
-
-def ensure(kind: type[Pool]) -> Pool:
-    """The installed pool if it is a `kind`, else a new one, installed."""
-    if not isinstance(pool, kind):
-        new = kind()
-        with lock:
-            if not isinstance(pool, kind):
-                switch(new, options, wanted, strict=False)
-    assert pool is not None
-    return pool
-
-
-def end() -> None:
-    with lock:
-        old = pool
-        if old is not None:
-            _detach_all()
-            stand_by(old)
+        torch.prepare(installed.pool if _is_wanted("torch") else None)
 
 
 def _attach_all(
-    new: Pool, new_options: Options, names: frozenset[str] | None, *, strict: bool, named: bool
+    new: PoolState, new_options: Options, names: frozenset[str] | None, *, strict: bool, named: bool
 ) -> None:
-    global pool, wanted
-    if new is not pool:
+    global wanted
+    if new is not installed.pool:
         _detach_all()
-    _bystanders.discard(new)
-    new._configure(new_options)
-    _follow(new_options)
+    _resting.discard(new)
+    new.configure(new_options)
     wanted = names
+    installed.set(new)
+    _follow(new_options)
     torch.prepare(new if _is_wanted("torch") else None)
-    pool = new
     for name in LIBRARIES:
         if client := clients.get(name):
             must = (named and names is not None) or (strict and not client.optional)
@@ -141,33 +166,33 @@ def _is_wanted(name: str) -> bool:
     return wanted is None or name in wanted
 
 
-def _join(client: Client, target: Pool, *, must: bool = False) -> None:
+def _join(client: Client, pool: PoolState, *, must: bool = False) -> None:
     if _is_wanted(client.name):
-        client.join(target, must=must)
+        client.join(pool, must=must)
     else:
         client.leave("left out by libraries=")
 
 
 def _detach_all() -> None:
-    global pool, wanted
-    pool = wanted = None
+    global wanted
     for client in tuple(clients.values()):
         client.leave("")
+    installed.set(None)
+    wanted = None
     torch.prepare(None)
     _follow(Options())
 
 
 def _follow(new_options: Options) -> None:
+    """Pass the installed pool's options on to all else that waits for fences."""
     global options
-    options = new_options
-    loans.configure(new_options)
-    pinned.follow(new_options)
-    for bystander in list(_bystanders):
-        bystander._configure(Options(stream_safe=new_options.stream_safe, hold_limit=0))
+    options, before = new_options, options
+    borrowing.follow(installed.pool)
+    if options.stream_safe != before.stream_safe:
+        pinned.follow(options)
+        for pool in list(_resting):
+            pool.configure(_resting_options())
 
 
-def stand_by(old: Pool) -> Pool:
-    _bystanders.add(old)
-    _follow(options)
-    old.trim()
-    return old
+def _resting_options() -> Options:
+    return Options(stream_safe=options.stream_safe, hold_limit=0)

@@ -10,9 +10,9 @@ import re
 import sys
 
 from bridges._clients import patches
-from bridges._core.client import Client, clients
-from bridges._core.driver.memory import StreamOrderedPool
-from bridges._core.pool import Pool
+from bridges._cuda.memory import StreamOrderedPool
+from bridges._policy.client import Client, clients
+from bridges._policy.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -23,7 +23,7 @@ _CHOSE_A_BACKEND = re.compile(r"backend\s*:|expandable_segments\s*:\s*True")
 _changed: tuple[str, str | None] | None = None  # the variable that we set, and its earlier value
 
 
-def prepare(pool: Pool | None) -> None:
+def prepare(pool: PoolState | None) -> None:
     """Set the backend that PyTorch reads on import, if it can join `pool`; else take that back."""
     global _changed
     if _changed:
@@ -33,7 +33,7 @@ def prepare(pool: Pool | None) -> None:
             if before is not None:
                 os.environ[name] = before
         _changed = None
-    if pool is None or not pool._draws_on(StreamOrderedPool) or "torch" in sys.modules:
+    if pool is None or not pool.draws_on(StreamOrderedPool) or "torch" in sys.modules:
         return
     if not any(_CHOSE_A_BACKEND.search(os.environ.get(name, "")) for name in _VARIABLES):
         name = next((name for name in _VARIABLES if name in os.environ), _VARIABLES[0])
@@ -53,17 +53,22 @@ def uses_the_drivers_pool() -> bool:
 class TorchClient(Client):
     optional = True
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._torch = sys.modules["torch"]
+        prepare(None)  # It has been read, and child processes should not inherit it.
+        with patches.feature(self, patches.CAPTURES):
+            cuda = self._torch.cuda
+            patches.watch_captures(cuda.CUDAGraph, "capture_begin", lambda _: cuda.current_stream())
 
     def backend(self) -> str | None:
         return self._torch.cuda.get_allocator_backend() if self._torch.version.cuda else None
 
-    def attach(self, pool: Pool) -> None:
+    def attach(self, pool: PoolState) -> None:
         backend = self.backend()
         if backend is None:
             raise StateError("this PyTorch was built without CUDA. Install a CUDA build.")
-        if not pool._draws_on(StreamOrderedPool):
+        if not pool.draws_on(StreamOrderedPool):
             remedy = 'call install("driver") before importing torch'
         elif backend != _BACKEND:
             remedy = (
@@ -79,17 +84,10 @@ class TorchClient(Client):
             * ("numba_cuda_mlir" in sys.modules)
         )
 
-    def status(self, pool: Pool, device: int) -> LibraryRecord:
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
         reason = "allocates natively, outside the limit; pass tensors to kernels through to_numba()"
         return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
 
-    def empty_cache(self) -> None:
+    def empty_cache(self, device: int) -> None:
         if self._torch.cuda.is_initialized():
             self._torch.cuda.empty_cache()
-
-
-def make_client(name: str) -> Client:
-    prepare(None)  # it has been read, and child processes should not inherit it
-    cuda = sys.modules["torch"].cuda
-    patches.watch_captures(cuda.CUDAGraph, "capture_begin", lambda _: cuda.current_stream())
-    return TorchClient()

@@ -1,1 +1,1 @@
-"""Pools, blocks, fences and snapshots. Nothing here knows Numba, CuPy, RMM or PyTorch."""
+"""Only the name under which version 0.1.0 pickled its snapshots."""

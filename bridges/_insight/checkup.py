@@ -16,8 +16,9 @@ from packaging.version import Version
 
 from bridges import _install
 from bridges._clients.libraries import LIBRARIES, simulated
-from bridges._core.client import clients
-from bridges._core.driver import api
+from bridges._cuda import api
+from bridges._engine import engine
+from bridges._policy.client import clients
 from bridges._reports.snapshot import NOT_IMPORTED
 from bridges._reports.table import Table
 from bridges._sizes import pretty
@@ -42,7 +43,11 @@ def run() -> list[Check]:
     versions = {str(canonicalize_name(d.name)): d.version for d in installed if d.name}
     driver = list(check_driver())
     usable = driver[0].verdict == OK
-    checks = [*driver, *check_packages(versions, api.version() // 1000 if usable else None)]
+    checks = [
+        *driver,
+        check_build(),
+        *check_packages(versions, api.version() // 1000 if usable else None),
+    ]
     if usable:
         names = [
             name for name in _install.POOLS if name not in LIBRARIES or LIBRARIES[name].installed()
@@ -79,6 +84,14 @@ def check_driver() -> Iterator[Check]:
         yield Check(
             f"GPU {device}", OK, f"{api.device_name(device)}, {pretty(api.card_bytes(device))}"
         )
+
+
+def check_build() -> Check:
+    if not str(engine.__file__).endswith(".py"):
+        return Check("build", OK, "compiled")
+    found = "interpreted, so it is slower, and a Ctrl-C during a free can be lost"
+    fix = "install a C compiler and Python's headers, then install pool-bridges again"
+    return Check("build", NOTE, found, fix)
 
 
 def check_packages(versions: Mapping[str, str], driver_major: int | None) -> Iterator[Check]:
@@ -146,7 +159,7 @@ def check_libraries() -> Iterator[Check]:
         return
     for name, library in _install.snapshot().libraries.items():
         if library.shared:
-            yield Check(name, OK, library.reason)
+            yield Check(name, NOTE if library._has_features_off else OK, library.reason)
         elif library.reason != NOT_IMPORTED and (clients[name].optional or not clients[name].pool):
             yield Check(name, NOTE, library.reason)
         elif library.reason != NOT_IMPORTED:

@@ -11,13 +11,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from bridges._clients import session
-from bridges._core.client import clients
-from bridges._core.lane import record
-from bridges._core.recovery import lanes
 from bridges._insight import sites, tables, weighing
 from bridges._insight.records import Holder
 from bridges._insight.walk import Walk, frame_locals, own_attributes
+from bridges._policy import figures
+from bridges._policy.client import clients
+from bridges._policy.device_pool import device_pools
+from bridges._policy.installed import installed
 from bridges._reports import html, text
 from bridges._reports.snapshot import grouped
 
@@ -58,11 +58,12 @@ def holders() -> Holders:
     # In this order, so that a name which the user knows wins over one inside a library.
     for roots in (_variables(sys._getframe(1)), _outputs(), stored_tracebacks(), _modules(False)):
         search(roots)
-    if _nameless(memories):  # the garbage and the libraries are large, and seldom the answer
+    if nameless := _nameless(memories):  # Garbage and libraries are large, and seldom the answer.
         gc.collect()
-    if _nameless(memories):
-        search(_modules(True))
-    found = Holders(_nameless(memories))
+        if _nameless(memories):
+            search(_modules(True))
+        nameless = _nameless(memories)
+    found = Holders(nameless)
     for key, memory in memories.items():
         first, *others = names[key]
         found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
@@ -134,21 +135,21 @@ def stored_tracebacks() -> Roots:
     yield from ((STORED_TRACEBACK, thing) for thing in stored if thing is not None)
 
 
-def _modules(installed: bool) -> Roots:
+def _modules(of_libraries: bool) -> Roots:
     for name, module in list(sys.modules.items()):
         variables = own_attributes(module)
         passed_over = name.partition(".")[0] in ("bridges", "IPython", "ipykernel", "sys")
         if not passed_over and module is not sys.modules["__main__"]:
-            if _is_installed(str(variables.get("__file__") or "<frozen>")) == installed:
+            if _is_installed(str(variables.get("__file__") or "<frozen>")) == of_libraries:
                 yield f"{name}.__dict__", dict(variables)
 
 
 def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
-    blocks = [block for lane in list(lanes) if lane.pool._on_card for block in lane.blocks()]
-    rest = tuple(record(block) for block in blocks if block.ptr not in named)
-    pool, ours = session.pool, {block.ptr for block in blocks}
-    its_lanes = tuple(pool._lanes.values()) if pool else ()
-    native = sum(lane.snapshot(blocks=False).native_bytes or 0 for lane in its_lanes)
+    blocks = [b for each in list(device_pools) if each.on_card for b in each.engine.blocks()]
+    rest = tuple(figures.record(block) for block in blocks if block.ptr not in named)
+    pool, ours = installed.pool, {block.ptr for block in blocks}
+    opened = pool.opened() if pool else []
+    native = sum(figures.read(each, blocks=False).native_bytes or 0 for each in opened)
     # cuDF's frames and native buffers do not say which memory is theirs, only how much.
     natives = ["cudf", "rmm"] + ["torch"] * ("torch" in clients and clients["torch"].pool is pool)
     claimed = sum(m.nbytes for m in named.values() if m.library in natives and m.key not in ours)

@@ -15,8 +15,6 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges import _install
-from bridges._core import loans
-from bridges._core.recovery import lanes
 from bridges._insight import checkup, plot, tables, weighing
 from bridges._insight.holders import (
     LAST_ERROR,
@@ -27,6 +25,7 @@ from bridges._insight.holders import (
 )
 from bridges._insight.tracking import track
 from bridges._insight.walk import frame_locals
+from bridges._policy.recovery import drain_all
 from bridges._reports import html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
@@ -81,10 +80,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 def _after_cell(_: object) -> None:
     """By a barrier, so that a cell which leaves kernels running still returns at once."""
-    loans.drain(wait=False)
-    for lane in list(lanes):
-        if lane.pool._on_card:
-            lane.holding.drain(wait=False)
+    drain_all(wait=False, pinned=False)
 
 
 def _overview() -> list[Table]:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import gc
 
-from bridges._clients import session
-from bridges._clients.numba import flavour, heap
-from bridges._core import loans
-from bridges._core.client import clients, statuses
-from bridges._core.driver import api
+from bridges._clients.numba import heap, packages
+from bridges._cuda import api
 from bridges._insight import tables
 from bridges._insight.holders import holders
 from bridges._insight.records import Trace
 from bridges._insight.tracking import track
+from bridges._policy.client import clients, statuses
+from bridges._policy.installed import installed
+from bridges._policy.recovery import drain_all
 from bridges._reports import text
 
 
 def departed() -> list[str]:
-    records = statuses(session.pool, api.current_device()) if session.pool else {}
+    records = statuses(installed.pool, api.current_device()) if installed.pool else {}
     attached = (name for name in records if name in clients and clients[name].pool)
     return [f"{name}: {records[name].reason}" for name in attached if not records[name].shared]
 
@@ -37,8 +37,8 @@ class LeakCheck:
             if error is None and self._leaks():
                 gc.collect()
                 for client in tuple(clients.values()):
-                    client.empty_cache()
-                loans.drain()
+                    client.empty_cache(api.current_device())
+                drain_all(pinned=False)
                 if trace := self._leaks():
                     parts = [tables.survivors(trace), *tables.holders(holders())]
                     self.report = f"GPU memory leaked. {text.render(parts)}"
@@ -49,10 +49,10 @@ class LeakCheck:
 
     def _leaks(self) -> Trace | None:
         # The array in which kernels count is made on first use, and lives on.
-        for array in (array for numba in flavour.imported() for array in heap.counters(numba)):
-            self._tracker._ignore(getattr(array.gpu_data, "_block", None))
+        for array in (array for numba in packages.imported() for array in heap.counters(numba)):
+            self._tracker._ignore(getattr(array.gpu_data, "block", None))
         trace = self._tracker._trace()
-        if "torch" in clients and clients["torch"].pool is session.pool:
-            trace = dataclasses.replace(trace, native_growth=0)  # it keeps workspaces for good
+        if "torch" in clients and clients["torch"].pool is installed.pool:
+            trace = dataclasses.replace(trace, native_growth=0)  # It keeps workspaces for good.
         in_kernels = trace.nrt is not None and trace.nrt.leaked > 0
         return trace if trace.survivors or trace.native_growth or in_kernels else None

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bridges import _arrays, _install
+from bridges import _install
 from bridges._clients import libraries
+from bridges._interop.views import to_cupy, to_numba
 
 
 def round_trip(name: str) -> str:
@@ -24,7 +25,7 @@ def round_trip(name: str) -> str:
     cuda.jit(double)[256, 256](array)
     expected, through = host * 2, "Numba"
     if libraries.LIBRARIES["cupy"].installed():
-        array = _arrays.to_numba(_arrays.to_cupy(array) + 1)
+        array = to_numba(to_cupy(array) + 1)
         expected, through = expected + 1, "Numba and CuPy"
     if not np.array_equal(array.copy_to_host(), expected):
         raise SystemExit("the data came back wrong")

@@ -14,8 +14,10 @@ _NOT_THE_USERS = frozenset(
     "IPython ipykernel tornado traitlets zmq".split()
 )
 
-
 NO_LINE = "a thread with no Python line"
+
+# For each instruction: its library and line, and its code, which is thereby kept alive.
+_Instructions = dict[int, tuple[tuple[str, str], object]]
 
 
 def is_users(frame: FrameType) -> bool:
@@ -23,12 +25,40 @@ def is_users(frame: FrameType) -> bool:
     return package not in _NOT_THE_USERS
 
 
-def users_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
-    """The nearest frame of the user's, from `frame` outwards, and how many steps away it is."""
-    steps = 0
-    while frame is not None and not is_users(frame):
-        frame, steps = frame.f_back, steps + 1
-    return frame, steps
+class SiteFinder:
+    """Names the line of the user's that is allocating. Any thread may use it without a lock.
+
+    Looking at each frame of the stack would cost more than all the rest of tracking. So for each
+    library we first try the depth at which its last allocation found the user. An instruction that
+    has allocated from that depth before is taken as proof.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], _Instructions] = {}
+        self._guesses: dict[str, tuple[int, _Instructions]] = {}
+
+    def find(self, library: str) -> tuple[str, str]:
+        try:
+            depth, known = self._guesses[library]
+            frame: FrameType | None = sys._getframe(depth)
+            return known[_instruction(frame)][0]
+        except (KeyError, ValueError):
+            pass
+        frame, depth = sys._getframe(0), 0
+        while frame is not None and not is_users(frame):
+            frame, depth = frame.f_back, depth + 1
+        if frame is None:
+            return library, NO_LINE
+        known = self._known.setdefault((library, depth), {})
+        self._guesses[library] = depth, known
+        if _instruction(frame) not in known:
+            known[_instruction(frame)] = (library, describe(frame)), frame.f_code
+        return known[_instruction(frame)][0]
+
+
+def _instruction(frame: Any) -> int:
+    """A code object holds its instructions, so this is one address for as long as that lives."""
+    return id(frame.f_code) + frame.f_lasti  # type: ignore[no-any-return]
 
 
 def shell() -> Any:

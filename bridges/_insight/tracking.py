@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from bridges._clients import session
 from bridges._clients.libraries import simulated
-from bridges._core.block import Block, observers
-from bridges._core.lane import Lane
+from bridges._engine.blocks import Block, observers
 from bridges._insight import plot, tables
 from bridges._insight.recorder import Recorder
 from bridges._insight.records import Sample, Trace
+from bridges._policy.device_pool import DevicePool
+from bridges._policy.figures import PeakWatch
+from bridges._policy.installed import installed
+from bridges._policy.pool import snapshot_of
 from bridges._reports import html, text
 from bridges._reports.snapshot import Group, HeapStats, Snapshot
 from bridges.errors import DriverError, StateError
@@ -23,16 +25,16 @@ class Tracker:
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
-        self._before: dict[Lane, Snapshot] = {}
+        self._before: dict[DevicePool, tuple[Snapshot, PeakWatch]] = {}
         self._final: Trace | None = None
 
     def __enter__(self) -> Tracker:
-        if session.pool is None and not simulated():
+        if installed.pool is None and not simulated():
             raise StateError("there is nothing to track: call bridges.install() first")
         if self._recorder is not None:
             raise StateError("this tracker is running already; call bridges.track() for another")
-        self._before = {lane: lane.watch_peak(self) for lane in _lanes()}
-        self._recorder, self._final = Recorder(_lanes()), None
+        self._before = {p: (snapshot_of(p, blocks=False), PeakWatch(p)) for p in _pools()}
+        self._recorder, self._final = Recorder(_pools()), None
         observers.append(self._recorder)
         return self
 
@@ -42,9 +44,7 @@ class Tracker:
         finally:
             if self._recorder in observers:
                 observers.remove(self._recorder)
-            self._recorder = None
-            for lane in self._before:
-                lane.peaks_since.pop(self, None)
+            self._recorder, self._before = None, {}
 
     @property
     def peak_bytes(self) -> int:
@@ -81,8 +81,8 @@ class Tracker:
         return html.render(tables.trace(self._trace()))
 
     def _ignore(self, block: Block | None) -> None:
-        if self._recorder and block and block._chunk:
-            self._recorder.freed(block, block._chunk)
+        if self._recorder and block:
+            self._recorder.freed(block)
 
     def _trace(self) -> Trace:
         recorder = self._recorder
@@ -91,25 +91,28 @@ class Tracker:
         if recorder is None:
             raise StateError("tracking has not begun: write `with bridges.track() as t:`")
         trace = recorder.trace()
-        with contextlib.suppress(DriverError):  # after a kernel's fault, what we recorded stands
-            for lane in _lanes():
-                trace = self._with_unseen(trace, lane)
+        with contextlib.suppress(DriverError):  # After a kernel's fault, our record stands.
+            for pool in _pools():
+                trace = self._with_unseen(trace, pool)
         return trace
 
-    def _with_unseen(self, trace: Trace, lane: Lane) -> Trace:
+    def _with_unseen(self, trace: Trace, pool: DevicePool) -> Trace:
         """Add what no observer hears of: native allocations and those inside kernels."""
-        after = lane.snapshot(blocks=False)
-        change = after - self._before[lane] if lane in self._before else after
+        change = snapshot_of(pool, blocks=False)
+        peak = change.peak_bytes
+        if pool in self._before:
+            before, watch = self._before[pool]
+            change, peak = change - before, watch.nbytes
         return dataclasses.replace(
             trace,
-            peak_bytes=max(trace.peak_bytes, lane.peaks_since.get(self, after.peak_bytes)),
+            peak_bytes=max(trace.peak_bytes, peak),
             native_growth=trace.native_growth + (change.native_bytes or 0),
             nrt=HeapStats.total([trace.nrt, change.nrt]),
         )
 
 
-def _lanes() -> list[Lane]:
-    return list(session.pool._lanes.values()) if session.pool else []
+def _pools() -> list[DevicePool]:
+    return installed.pool.opened() if installed.pool else []
 
 
 def track() -> Tracker:

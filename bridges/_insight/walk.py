@@ -21,17 +21,17 @@ from itertools import compress, repeat
 from operator import indexOf, not_
 from typing import Any
 
-from bridges._core.by_address import ByAddress
-from bridges._core.client import Client
-from bridges._core.holding import Holding
-from bridges._core.lane import Lane
-from bridges._core.pool import Pool
+from bridges._clients.by_address import ByAddress
+from bridges._engine.blocks import LiveBlocks
 from bridges._insight import weighing
 from bridges._insight.recorder import Recorder
+from bridges._policy.client import Client
+from bridges._policy.options import Settings
+from bridges._policy.pool import Pool
 
 _GROUP = 256
 # These list blocks, and own none.
-_OURS = frozenset(map(id, (Pool, Lane, Holding, Recorder, Client, ByAddress)))
+_OURS = frozenset(map(id, (Pool, Settings, LiveBlocks, Recorder, Client, ByAddress)))
 _ROOT = re.compile(r"(?:(?! -> |\.tb_|\.__traceback__|\.f_back).)*")
 _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = 120

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bridges._core.block import Block
-from bridges._core.loans import Loan
+from bridges._engine.blocks import Block, Owner
+from bridges._engine.borrowed import Borrowed
 
 
 class Memory(NamedTuple):
@@ -19,12 +19,16 @@ Scale = Callable[[Any], Memory | None]
 
 
 def _block(block: Block) -> Memory | None:
-    return Memory(block.ptr, block.nbytes, block.library) if block._chunk else None
+    is_on_card = block._region is not None and block._engine.pool.on_card
+    return Memory(block.ptr, block.nbytes, block.library) if is_on_card else None
 
 
 def _behind(keeper: Any) -> Memory | None:
     """The memory of the array that a view was made from."""
-    keeper = getattr(keeper, "owner", keeper) if isinstance(keeper, Loan) else keeper
+    if isinstance(keeper, Owner) and keeper.block:
+        keeper = keeper.block
+    elif isinstance(keeper, Borrowed):
+        keeper = keeper.owner
     for candidate in keeper if type(keeper) is tuple else (keeper,):
         if scale := scale_for(type(candidate)):
             return scale(candidate)
@@ -37,9 +41,9 @@ def _numba_pointer(pointer: Any) -> Memory | None:
         if found := _behind(base):
             return found
         base = pointer
-    if block := getattr(base, "_block", None):
+    if block := getattr(base, "block", None):
         return _block(block)
-    found = _behind(getattr(base, "_keeps", None))
+    found = _behind(getattr(base, "keeps", None))
     return found or Memory(base.device_ctypes_pointer.value, base.size, "numba")
 
 

@@ -30,6 +30,7 @@ class LibraryRecord:
     stream_safe: bool  # what it frees waits for every stream
     recovers: bool  # when it runs out, recovery runs first
     reason: str
+    _has_features_off: bool = field(default=False, repr=False)  # If so, `reason` names them.
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,11 @@ def _card(now: Snapshot) -> list[tuple[str, int]]:
 def _library_notes(now: Snapshot) -> list[str]:
     shared = [name for name, library in now.libraries.items() if library.shared]
     notes = [f"Sharing the pool: {', '.join(shared)}."] if shared else []
+    notes += [
+        f"{name} {library.reason}"
+        for name, library in now.libraries.items()
+        if library.shared and library._has_features_off
+    ]
     return notes + [
         f"{name} is not on the pool: {library.reason}"
         for name, library in now.libraries.items()

@@ -42,6 +42,8 @@ class Driver(MemoryCalls, GraphCalls):
         self._freed_behind = {}
         self._events = {}
         self._graphs = {}
+        self._last_nodes = {}  # capturing stream -> the nodes that its next work follows
+        self._captured_events = {}
         self._handles = itertools.count(1 << 20, 64)
         self._thread = threading.local()
         self._pid = os.getpid()
@@ -49,7 +51,9 @@ class Driver(MemoryCalls, GraphCalls):
     # What tests call.
 
     def run(self, ptr, nbytes, stream=0):
-        """Queue a kernel that touches this memory until `finish`."""
+        """Queue a kernel that touches this memory until `finish`, or capture one."""
+        if int(stream) in self.captures:
+            return self.capture_node(int(stream))
         owners = (device for device, card in enumerate(self.cards) if card.around(ptr))
         work = Work(next(owners, self.device()), int(stream), ptr, nbytes)
         self.work = [*(w for w in self.work if not w.done), work]
@@ -103,8 +107,9 @@ class Driver(MemoryCalls, GraphCalls):
         self.managed.discard(ptr)
         if os.getpid() != self._pid:
             os.write(2, b"a forked child freed its parent's memory\n")
-        if not any(space.taken.pop(ptr, None) for space in (*self.cards, self.host)):
-            self.misuses.append(f"freed {ptr:#x}, which is not allocated")
+        with self.lock:
+            if not any(space.free(ptr) for space in (*self.cards, self.host)):
+                self.misuses.append(f"freed {ptr:#x}, which is not allocated")
 
     def bind(self, cu):
         self.cu = cu
@@ -192,8 +197,8 @@ class Driver(MemoryCalls, GraphCalls):
         self.contexts.discard(device)
         pool = self.pools[device]
         survives = {*self.pool_blocks, *itertools.chain(*pool.idle.values())}
-        taken = self.cards[device].taken
-        self.cards[device].taken = {ptr: n for ptr, n in taken.items() if ptr in survives}
+        for ptr in self.cards[device].taken.keys() - survives:
+            self.cards[device].free(ptr)
         self._events = {e: state for e, state in self._events.items() if state[0] != device}
 
     def cuCtxGetCurrent(self):
@@ -233,6 +238,8 @@ class Driver(MemoryCalls, GraphCalls):
 
     def cuStreamWaitEvent(self, stream, event, flags):
         self.wait_for(stream, self._event(event))
+        if self._captured_events.get(event):
+            self.join_capture(int(stream), event)
 
     def cuEventCreate(self, flags):
         event = next(self._handles)
@@ -248,10 +255,13 @@ class Driver(MemoryCalls, GraphCalls):
     def cuEventRecord(self, event, stream):
         self._event(event)
         self._events[event] = self.device(), self.on_stream(stream)
+        graph = self.captures.get(int(stream))
+        self._captured_events[event] = graph and (graph, self._last_nodes[int(stream)])
 
     def cuCtxRecordEvent(self, context, event):
         self._event(event)
         self._break_captures()
+        self._captured_events.pop(event, None)
         self._events[event] = self.device(), {w for w in self.work if w.device == int(context) - 1}
 
     def cuCtxWaitEvent(self, context, event):

@@ -1,5 +1,6 @@
 """What the fake driver keeps: memory, queued work, and caches of freed memory."""
 
+import bisect
 import ctypes
 import mmap
 from collections import defaultdict
@@ -22,17 +23,32 @@ class Space:
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._backing))
         self.nbytes = nbytes
         self.taken = {}
+        self._gaps = [(self.start, self.start + nbytes)]  # Sorted, and never touching each other.
 
     def allocate(self, nbytes):
-        ptr = self.start
-        for start, size in sorted(self.taken.copy().items()):
-            if start - ptr >= nbytes:
-                break
-            ptr = start + size + -size % 256
-        if ptr + nbytes > self.start + self.nbytes:
-            raise MemoryError
-        self.taken[ptr] = nbytes
-        return ptr
+        size = nbytes + -nbytes % 256
+        for place, (start, end) in enumerate(self._gaps):
+            if end - start >= size:
+                self._gaps[place : place + 1] = [(start + size, end)] * (end > start + size)
+                self.taken[start] = nbytes
+                return start
+        raise MemoryError
+
+    def free(self, ptr):
+        """Return whether it was allocated."""
+        nbytes = self.taken.pop(ptr, None)
+        if nbytes is None:
+            return False
+        start, end = ptr, ptr + nbytes + -nbytes % 256
+        first = last = bisect.bisect(self._gaps, (start, end))
+        if first and self._gaps[first - 1][1] == start:
+            first -= 1
+            start = self._gaps[first][0]
+        if last < len(self._gaps) and self._gaps[last][0] == end:
+            end = self._gaps[last][1]
+            last += 1
+        self._gaps[first:last] = [(start, end)]
+        return True
 
     def free_bytes(self):
         return self.nbytes - sum(self.taken.copy().values())

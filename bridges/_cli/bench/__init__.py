@@ -16,7 +16,7 @@ SECTIONS = {"calls": "rmm", "features": None, "peak": "torch", "cudf": "cudf"}
 
 def main(arguments: argparse.Namespace) -> int:
     from bridges._clients import libraries
-    from bridges._core.driver import api
+    from bridges._cuda import api
     from bridges._reports import text
 
     api.start()

@@ -16,9 +16,12 @@ import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import Call, interleaved, microseconds, verdict
 from bridges._cli.console import progress
-from bridges._core.streams import Stream
+from bridges._cuda.streams import Stream
+from bridges._engine.source import Region, Source
+from bridges._policy.options import Options, SourceKind
+from bridges._policy.state import PoolState
 from bridges._reports.table import Table
-from bridges._sizes import MIB
+from bridges._sizes import GIB, MIB
 
 _ROUNDS = 7
 _LENGTH = MIB // 4
@@ -37,6 +40,7 @@ MEMALLOC, VARIED = "memalloc and free", "the same, never one size twice"
 UNCHANGED, NEW_ARRAY = "unchanged cuda.device_array", "new array, by bridges.device_array"
 TO_NUMBA, TO_CUPY = "CuPy array as a Numba array", "Numba array as a CuPy array"
 MIXED, CUPY_ONLY = "CuPy op, Numba kernel, CuPy op", "CuPy-only x * 2 + 1"
+CUPY_VARIED = "CuPy-only, never one size twice"
 DROPS, NO_DROPS = "1 ms kernel of 4 streams, with a drop", "the same, with no drop"
 _TIMES_FASTER = {MEMALLOC: 4, UNCHANGED: 1.1, NEW_ARRAY: 5, TO_NUMBA: 10, MIXED: 2}
 
@@ -50,6 +54,7 @@ def _cases(ours: bool) -> Cases:
     to_numba = bridges.to_numba if ours else cuda.as_cuda_array
     to_cupy = bridges.to_cupy if ours else cupy.asarray
     sizes = itertools.cycle(random.Random(0).sample(range(1024, MIB), 5000))
+    pieces = itertools.cycle([x[:n] for n in random.Random(0).sample(range(256, _LENGTH), 2000)])
     streams = itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(4)])
 
     def mixed() -> object:
@@ -66,6 +71,7 @@ def _cases(ours: bool) -> Cases:
         TO_CUPY: (lambda: to_cupy(ready), 256),
         MIXED: (mixed, 43),
         CUPY_ONLY: (lambda: x * 2 + 1, 64),
+        CUPY_VARIED: (lambda: next(pieces) * 2 + 1, 256),
         DROPS: (lambda: kernels.delay(next(streams), 10**6, new(8 * MIB, np.float32)), 100),
         NO_DROPS: (lambda: kernels.delay(next(streams), 10**6, ready), 100),
     }
@@ -105,38 +111,44 @@ def _time_one(setup: str, samples: dict[str, dict[str, list[float]]]) -> None:
     cases = _floors() if setup == _FLOOR else _cases(setup in peers.POOLS)
     for case, (call, count) in cases.items():
         host_bound = case not in (DROPS, NO_DROPS)
-        if setup == peers.BUILT_IN and host_bound and case != CUPY_ONLY:
+        if setup == peers.BUILT_IN and host_bound and case not in (CUPY_ONLY, CUPY_VARIED):
             count = min(count, 33)  # it frees eleven at a time, and takes long
         samples[case][setup].append(microseconds(call, count, host_bound=host_bound))
 
 
-class _Addresses(bridges.Pool):
+class _MadeUpSource(Source):
     """Makes addresses up, so that only our share of the cost is left."""
 
-    _stream_ordered = False
+    def __init__(self, device: int) -> None:
+        super().__init__(device, "made up", caches=False)
+        self.located = True
+        self._next = 1 << 50
 
-    def __init__(self, live_blocks: int) -> None:
-        super().__init__()
-        self._next = itertools.count(1 << 50, 512)
-        self._lanes[0]._located = True
-        for _ in range(live_blocks):
-            self.allocate(512)
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        self._next += nbytes
+        return Region(self, self._next - nbytes, nbytes)
 
-    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
-        return next(self._next), None
 
-    def timer(self) -> Callable[[], float]:
-        take = self._lanes[0].take
-        return lambda: microseconds(lambda: take(MIB, "bench").release(), 20_000)
+def _pool_with(live_blocks: int) -> PoolState:
+    pool = PoolState(SourceKind("made up", _MadeUpSource))
+    pool.configure(Options(hold_limit=GIB))
+    for _ in range(live_blocks):
+        pool.allocators.here().take(512, "bench")
+    return pool
+
+
+def _timer(pool: PoolState) -> Callable[[], float]:
+    take = pool.allocators.here().take
+    return lambda: microseconds(lambda: take(MIB, "bench").release(), 20_000)
 
 
 def _cost_of_scale() -> float:
-    pools = {"few": _Addresses(1000), "many": _Addresses(1_000_000)}
-    times = interleaved({name: pool.timer() for name, pool in pools.items()}, _ROUNDS)
+    pools = {"few": _pool_with(1000), "many": _pool_with(1_000_000)}
+    times = interleaved({name: _timer(pool) for name, pool in pools.items()}, _ROUNDS)
     for pool in pools.values():
         for block in list(pool.allocations.values()):
             block.release()
-        pool.trim()
+        pool.allocators.here().pool.trim()
     return times["many"] / times["few"]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.console import CardPeak, in_new_process, progress
-from bridges._core.driver import api
+from bridges._cuda import api
 from bridges._reports.table import Table
 from bridges._sizes import GIB, pretty
 

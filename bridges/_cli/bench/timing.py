@@ -8,8 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from bridges._core.driver import api
-from bridges._core.driver.context import gpus
+from bridges._cuda import api
+from bridges._cuda.context import gpus
 
 Call = Callable[[], object]
 

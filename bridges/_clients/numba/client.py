@@ -4,26 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from bridges._clients.numba import flavour, heap, launch
-from bridges._clients.numba.manager import NumbaManager, class_for
-from bridges._core import lifetime
-from bridges._core.client import Client, clients, may_replace_rmm, outside, through_us
-from bridges._core.pool import Pool
+from bridges._clients import patches
+from bridges._clients.libraries import may_replace_rmm
+from bridges._clients.numba import heap, launch, packages
+from bridges._clients.numba.manager import NumbaManager, class_for, serves_another
+from bridges._cuda.context import gpus
+from bridges._policy import lifetime
+from bridges._policy.client import Client, clients, outside, through_us
+from bridges._policy.state import PoolState
 from bridges._reports.snapshot import HeapStats, LibraryRecord
 from bridges.errors import StateError
 
 
 class NumbaClient(Client):
-    def __init__(self, numba: flavour.Flavour) -> None:
-        self._numba = numba
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._numba = numba = packages.named(name)
         self._driver: Any = numba.driver
         self._class_before: Any = None
+        if not hasattr(self._driver, "_memory_manager"):
+            raise AttributeError("its driver module has no _memory_manager")
         # Other people's managers, to put back, and any that own the memory of older arrays.
         self._swapped_out: list[Any] = []
+        self._short_cut: launch.ShortCut | None = None
+        with patches.feature(self, "going on after cuda.close()"):
+            patches.wrap(self._driver.Device, "reset", self._reset_device)
+        with patches.feature(self, "an array's own size in device_memory_size()"):
+            # Without this, Numba asks the driver how large the memory is, and hears of the slab.
+            array_base = numba.module("cudadrv.devicearray").DeviceNDArrayBase
+            size = functools.cached_property(lambda array: array.gpu_data.size)
+            size.__set_name__(array_base, "_cuda_memsize_")
+            array_base._cuda_memsize_ = size
+        if name == packages.NUMBA:  # Its successor launches natively.
+            with patches.feature(self, "faster launches"):
+                self._short_cut = launch.ShortCut(numba)
+        if {packages.NUMBA, packages.MLIR} <= {name, *clients}:
+            with patches.feature(self, "numba-cuda's arrays in numba-cuda-mlir's kernels"):
+                packages.introduce()
 
-    def attach(self, pool: Pool) -> None:
+    def attach(self, pool: PoolState) -> None:
         driver, contexts = self._driver, self._numba.contexts()
         chosen = driver._memory_manager or driver.config.CUDA_MEMORY_MANAGER
         for theirs in (chosen, *(type(context.memory_manager) for context in contexts)):
@@ -35,16 +57,18 @@ class NumbaClient(Client):
         if not _is_ours(chosen):
             self._class_before = driver._memory_manager
         driver._memory_manager = ours = class_for(pool)
-        launch.shorten(self._numba)
+        if self._short_cut:
+            self._short_cut.apply()
         for context in contexts:
             old = context.memory_manager
-            if not (isinstance(old, ours) and (old._lane is None or old._lane.pool is pool)):
+            if not isinstance(old, ours) or serves_another(old, pool):
                 self._swap(context, ours(context=context))
 
     def detach(self) -> None:
         driver = self._driver
         built_in = driver.NumbaCUDAMemoryManager
-        launch.restore(self._numba)
+        if self._short_cut:
+            self._short_cut.undo()
         if _is_ours(driver._memory_manager):
             driver._memory_manager = self._class_before or built_in
         for context in self._numba.contexts():
@@ -53,9 +77,8 @@ class NumbaClient(Client):
                 theirs = [manager for manager in earlier if not isinstance(manager, NumbaManager)]
                 old = theirs[-1] if theirs else (self._class_before or built_in)(context=context)
                 self._swap(context, old)
-                old.initialize()
 
-    def status(self, pool: Pool, device: int) -> LibraryRecord:
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
         contexts = [c for c in self._numba.contexts() if c.device.id == device]
         manager = type(contexts[0].memory_manager) if contexts else self._driver._memory_manager
         if _is_ours(manager):
@@ -63,25 +86,33 @@ class NumbaClient(Client):
         return outside(f"it has left: its memory manager was set to {manager!r} after install()")
 
     def forget(self, device: int) -> None:
-        for context in self._numba.contexts():
-            manager = context.memory_manager
-            if context.device.id == device and isinstance(manager, NumbaManager):
-                manager._lane = None
         # Numba resets only the manager in place. The others would free stale addresses later.
         for manager in self._swapped_out_of(device):
             self._swapped_out.remove(manager)
-            with contextlib.suppress(Exception):  # under a sticky error, as Numba's own reset will
+            with contextlib.suppress(Exception):  # It fails under a sticky error.
                 manager.reset()
 
-    def empty_cache(self) -> None:
+    def empty_cache(self, device: int) -> None:
         for context in self._numba.contexts():
-            if queue := getattr(context.memory_manager, "deallocations", None):
+            queue = getattr(context.memory_manager, "deallocations", None)
+            if queue and context.device.id == device:
                 queue.clear()
 
     def heap_stats(self, device: int) -> HeapStats | None:
         return heap.read(self._numba, device)
 
-    def _may_replace(self, manager: Any, pool: Pool) -> bool:
+    def _reset_device(self, original: Callable[..., None], device: Any, *args: Any) -> None:
+        """The plugin's own `reset` cannot tell `cuda.close()` from `Context.reset()`.
+
+        Nor is it called at all for the devices that only other libraries have used.
+        """
+        lifetime.before_reset(device.id)
+        try:
+            original(device, *args)
+        finally:
+            self._numba.earlier_counters.clear()
+
+    def _may_replace(self, manager: Any, pool: PoolState) -> bool:
         if _is_ours(manager) or manager in ("default", self._driver.NumbaCUDAMemoryManager):
             return True
         module = manager if isinstance(manager, str) else manager.__module__
@@ -91,8 +122,11 @@ class NumbaClient(Client):
         """The two share one queue of frees, so that `defer_cleanup` covers older arrays too."""
         old = context.memory_manager
         new.deallocations = queue = old.deallocations
-        queue.memory_capacity = 0  # older arrays are given back as they die, not ten at a time
-        queue.clear()
+        queue.memory_capacity = 0  # Older arrays are given back as they die, not ten at a time.
+        with gpus[context.device.id].current():  # This thread may never have used the device.
+            queue.clear()
+            if not isinstance(new, NumbaManager):
+                new.initialize()
         self._swapped_out = [
             manager
             for manager in (*self._swapped_out, old)
@@ -108,27 +142,3 @@ def _is_ours(manager: Any) -> bool:
     if isinstance(manager, str):
         return manager.startswith("bridges.")
     return isinstance(manager, type) and issubclass(manager, NumbaManager)
-
-
-def make_client(name: str) -> Client:
-    numba = flavour.named(name)
-    original = numba.driver.Device.reset
-
-    # The plugin's own reset() cannot tell cuda.close() from Context.reset(), and is not called at
-    # all for the devices that only other libraries have used.
-    @functools.wraps(original)
-    def reset(device: Any) -> None:
-        lifetime.before_reset(device.id)
-        try:
-            original(device)
-        finally:
-            numba.earlier_counters.clear()
-
-    numba.driver.Device.reset = reset
-    # Without this, Numba asks the driver how large an array's memory is, and hears of the slab.
-    array_base = numba.module("cudadrv.devicearray").DeviceNDArrayBase
-    array_base._cuda_memsize_ = size = functools.cached_property(lambda array: array.gpu_data.size)
-    size.__set_name__(array_base, "_cuda_memsize_")
-    if {flavour.NUMBA, flavour.MLIR} <= {name, *clients}:
-        flavour.introduce()
-    return NumbaClient(numba)

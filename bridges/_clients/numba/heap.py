@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bridges._clients.numba.flavour import MLIR, NUMBA, Flavour
-from bridges._core import captures
-from bridges._core.driver import memory
-from bridges._core.driver.context import gpus
+from bridges._clients.numba.packages import MLIR, NUMBA, NumbaPackage
+from bridges._cuda import captures, memory
+from bridges._cuda.context import gpus
 from bridges._reports.snapshot import HeapStats
 
 _RUNTIMES = {
@@ -21,29 +20,29 @@ _RUNTIMES = {
 _SWITCHES = ("CUDA_ENABLE_NRT", "CUDA_NRT_STATS", "NUMBA_CUDA_ENABLE_NRT", "NUMBA_CUDA_NRT_STATS")
 
 
-def enable(numba: Flavour) -> None:
+def enable(numba: NumbaPackage) -> None:
     runtime = importlib.import_module(_RUNTIMES[numba.name]).rtsys  # importing resets the switches
     for name in _SWITCHES:
         setattr(numba.driver.config, name, True)
     runtime.memsys_enable_stats()
 
 
-def _present_counters(numba: Flavour) -> Any:
+def _present_counters(numba: NumbaPackage) -> Any:
     return getattr(getattr(sys.modules.get(_RUNTIMES[numba.name]), "rtsys", None), "_memsys", None)
 
 
-def counters(numba: Flavour) -> list[Any]:
+def counters(numba: NumbaPackage) -> list[Any]:
     """The small device arrays in which kernels count their allocations."""
     present = _present_counters(numba)
     return numba.earlier_counters + ([] if present is None else [present])
 
 
-def keep_counters(numba: Flavour) -> None:
+def keep_counters(numba: NumbaPackage) -> None:
     """A context reset drops the array. Kept, it adds to the totals, so no leak is forgotten."""
     numba.earlier_counters[:] = {id(array): array for array in counters(numba)}.values()
 
 
-def read(numba: Flavour, device: int) -> HeapStats | None:
+def read(numba: NumbaPackage, device: int) -> HeapStats | None:
     """None unless counting is on. Waits for the device, whose context must be current."""
     arrays = counters(numba)
     if not arrays or captures.paused():

@@ -8,84 +8,79 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from bridges._clients import session
-from bridges._clients.numba import flavour, heap
-from bridges._core.driver import memory
-from bridges._core.holding import pause
-from bridges._core.lane import Lane
-from bridges._core.pinned import CACHE_BYTES, pinned
-from bridges._core.pool import Pool
+from bridges._clients.numba import heap, packages
+from bridges._clients.numba.pointers import PointerMaker
+from bridges._cuda import memory
+from bridges._engine.blocks import own
+from bridges._engine.pausing import pause
+from bridges._policy.installed import installed
+from bridges._policy.pinned import CACHE_BYTES, pinned
+from bridges._policy.pool import Pool
+from bridges._policy.state import PoolState
 from bridges.errors import StateError
+
+_managers: list[type[NumbaManager]] = []  # Those of ours that stand for one class of pool.
 
 
 class NumbaManager:
-    """Serves Numba from the installed pool, after installing a `_pool_class` if that is not one.
+    """Serves Numba from the installed pool.
 
     Either Numba may instantiate it, so the base class is picked by the context that it is given.
     """
 
     interface_version = 1
     _pool_class: ClassVar[type[Pool]] = Pool
-    _lane: Lane | None = None
+    _pool: PoolState | None = None
+    _maker: PointerMaker | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "_pool_class" in vars(cls):
+            _managers.append(cls)
 
     def __new__(cls, *, context: Any) -> Any:
         kind: Any = cls
-        return object.__new__(kind if context is None else _with_base(kind, flavour.of(context)))
+        return object.__new__(kind if context is None else _with_base(kind, packages.of(context)))
 
     def __init__(self, *, context: Any) -> None:
         if context is not None:
             self._base().__init__(context=context)
-            self._flavour = flavour.of(context)
-            self._pointer_class, self._library = self._flavour.PooledPointer, self._flavour.name
-            self._context = context
+            self._numba, self._context = packages.of(context), context
             self._device = int(getattr(context.device, "id", context.device))
-        elif any(numba.contexts() for numba in flavour.imported()):
-            # This is set_memory_manager() trying us out. It ignores contexts that exist; we don't.
-            session.ensure(self._pool_class)
-
-    def _base(self) -> Any:
-        return super()
 
     def initialize(self) -> None:
-        if self._lane is None:  # Numba calls this for every array and every launch
+        if self._maker is None:  # Numba calls this for every array and every launch.
             self._bind()
 
-    def _bind(self) -> Lane:
-        self._lane = lane = session.ensure(self._pool_class)._lanes[self._device]
-        return lane
-
     def memalloc(self, size: int) -> Any:
-        pointer = self._pointer_class()
-        pointer._block = (self._lane or self._bind()).take(size, self._library)
-        return pointer
+        return _allocate(self._maker or self._bind(), size)
 
     def memhostalloc(
         self, size: int, mapped: bool = False, portable: bool = False, wc: bool = False
     ) -> Any:
         if mapped or wc or not 0 < size <= CACHE_BYTES // 2:
             return self._base().memhostalloc(size, mapped, portable, wc)
-        block = pinned._lanes[self._device].take(size, self._library)
+        block = pinned.allocators.on(self._device).take(size, self._numba.name)
         context = weakref.proxy(self._context)
-        return self._flavour.driver.PinnedMemory(context, block.ptr, size, finalizer=block.release)
+        return self._numba.driver.PinnedMemory(context, block.ptr, size, owner=own(block))
 
     def get_memory_info(self) -> Any:
-        lane = self._lane or self._bind()
-        return self._flavour.driver.MemoryInfo(free=lane.available_bytes(), total=lane.card_bytes)
+        pool = (self._pool or self._find_pool()).on(self._device)
+        return self._numba.driver.MemoryInfo(free=pool.available_bytes(), total=pool.card_bytes)
 
     def get_ipc_handle(self, memory_pointer: Any) -> Any:
         where = memory.locate(memory_pointer.device_pointer_value or 0)
         if where is not None and not where.exportable:
-            name = (self._lane or self._bind()).pool._name
+            name = (self._pool or self._find_pool()).name
             raise StateError(
                 f"this array's memory cannot be shared by an IPC handle (the {name} pool is "
                 'installed). Stream-ordered and managed memory never can; install("cupy") and '
                 'install("direct") give memory that can.'
             )
-        return self._flavour.driver.GetIpcHandleMixin.get_ipc_handle(self, memory_pointer)
+        return self._numba.driver.GetIpcHandleMixin.get_ipc_handle(self, memory_pointer)
 
     def reset(self) -> None:
-        """Live arrays stay valid: the CUDA context outlives Numba's reset of it."""
-        heap.keep_counters(self._flavour)
+        """Live arrays stay valid, because the CUDA context outlives Numba's reset of it."""
+        heap.keep_counters(self._numba)
         self._base().reset()
 
     @contextlib.contextmanager
@@ -93,15 +88,39 @@ class NumbaManager:
         with pause(), self._base().defer_cleanup():
             yield
 
+    def _base(self) -> Any:
+        return super()
+
+    def _find_pool(self) -> PoolState:
+        if installed.pool is None:
+            raise StateError("this memory manager needs a pool: call bridges.install()")
+        return installed.pool
+
+    def _bind(self) -> PointerMaker:
+        self._pool = pool = self._find_pool()
+        pool.on(self._device)
+        self._maker = PointerMaker(
+            self._numba.pointer_class, self._numba.name, pool.allocators, self._device
+        )
+        return self._maker
+
+
+def _allocate(maker: PointerMaker, size: int) -> Any:
+    """A function can be given C types, and a method of a class that Numba mixes in cannot."""
+    return maker.allocate(size)
+
 
 @functools.cache
-def _with_base(manager: type, numba: flavour.Flavour) -> Any:
+def _with_base(manager: type, numba: packages.NumbaPackage) -> Any:
     base = numba.driver.HostOnlyCUDAMemoryManager
     if issubclass(manager, base):
         return manager
     return type(base)(manager.__name__, (manager, base), {"__module__": manager.__module__})
 
 
-def class_for(pool: Pool) -> type[NumbaManager]:
-    classes = (c for c in NumbaManager.__subclasses__() if "_pool_class" in vars(c))
-    return next((c for c in classes if isinstance(pool, c._pool_class)), NumbaManager)
+def class_for(pool: PoolState) -> type[NumbaManager]:
+    return next((c for c in _managers if isinstance(pool.public, c._pool_class)), NumbaManager)
+
+
+def serves_another(manager: NumbaManager, pool: PoolState) -> bool:
+    return manager._pool is not None and manager._pool is not pool

@@ -1,8 +1,8 @@
-"""MemoryPointer subclasses that cost one store to make.
+"""A MemoryPointer that is quick to make.
 
 Numba's constructor builds a CUdeviceptr and a `weakref.finalize`, which together take several times
-as long as an allocation. These finalize in `__del__` and work the rest out when asked. Neither has
-a foreign `owner`, so every view keeps the pointer itself alive.
+as long as an allocation. Ours stores five fields, and works the rest out when asked. It has no
+foreign `owner`, so every view keeps the pointer itself alive.
 """
 
 from __future__ import annotations
@@ -10,65 +10,92 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from bridges._core.block import Block
+from bridges._engine.blocks import Block, Owner
+from bridges._policy.allocator import Allocators
 
 
-def pointer_classes(driver: Any, gpus: Any) -> tuple[Any, Any]:
-    class LazyPointer(driver.MemoryPointer):
+class Pointer(Owner):
+    """`size` bytes at `ptr`. They are its own `block`, or else `keeps` keeps them alive."""
+
+    __slots__ = ("device_id", "keeps", "ptr", "size")
+    ptr: int
+    size: int
+    device_id: int
+    keeps: Any
+
+
+def pointer_to(kind: Any, ptr: int, size: int, device: int, keeps: object) -> Pointer:
+    pointer: Pointer = kind.__new__(kind)
+    pointer.block = None
+    pointer.ptr = ptr
+    pointer.size = size
+    pointer.device_id = device
+    pointer.keeps = keeps
+    return pointer
+
+
+def pointer_owning(kind: Any, block: Block) -> Pointer:
+    pointer = pointer_to(kind, block.ptr, block.nbytes, block._engine.device, None)
+    pointer.block = block
+    return pointer
+
+
+class PointerMaker:
+    """What `memalloc` needs for one Numba on one device, in one object for the sake of speed."""
+
+    def __init__(self, kind: Any, library: str, allocators: Allocators, device: int) -> None:
+        self._kind = kind
+        self._library = library
+        self._allocators = allocators
+        self._device = device
+
+    def allocate(self, size: int) -> Pointer:
+        block = self._allocators.on(self._device).take(size, self._library)
+        return pointer_owning(self._kind, block)
+
+
+def pointer_class(driver: Any, gpus: Any) -> Any:
+    """Each Numba has a MemoryPointer of its own, and so needs a subclass of its own."""
+
+    class MemoryPointer(Pointer, driver.MemoryPointer):
         refct = 1
         _owner = None
         __init__ = object.__init__
 
         @property
         def context(self) -> Any:
-            return gpus[self._device].get_primary_context()
+            return gpus[self.device_id].get_primary_context()
 
         @property
         def device_pointer(self) -> Any:
-            return driver.binding.CUdeviceptr(self._ptr)
+            return driver.binding.CUdeviceptr(self.ptr)
 
         handle = device_pointer
 
         @property
         def device_ctypes_pointer(self) -> ctypes.c_size_t:
-            return ctypes.c_size_t(self._ptr)
+            return ctypes.c_size_t(self.ptr)
 
         @property
         def device_pointer_value(self) -> int | None:
-            return self._ptr or None
+            return self.ptr or None
 
         @property
         def _cuda_memsize_(self) -> int:
-            return int(self.size)
+            return self.size
 
         def own(self) -> Any:
-            return driver.OwnedPointer(self)  # Numba's would not keep us alive
+            return driver.OwnedPointer(self)  # Numba's own method would not keep us alive.
 
-    class PooledPointer(LazyPointer):
-        __slots__ = ("_block",)
-        _block: Block
-        _ptr = property(lambda self: self._block.ptr)
-        _device = property(lambda self: self._block.device)
-        size = property(lambda self: self._block.nbytes)
-        is_managed = property(
-            lambda self: self._block.ptr != 0
-        )  # Numba's word for "has a finalizer"
+        @property
+        def is_managed(self) -> bool:
+            """This is Numba's word for a pointer that frees its memory."""
+            return self.block is not None and self.size != 0
 
         def free(self) -> None:
-            if self._block.ptr and self._block._chunk is None:
-                raise RuntimeError("Freeing dead memory")
-            self._block.release()
+            if self.block is not None and self.size != 0:
+                if self.block._region is None:
+                    raise RuntimeError("Freeing dead memory")
+                self.block.release()
 
-        def __del__(self) -> None:
-            try:  # noqa: SIM105
-                self._block._drop()
-            except AttributeError:  # interrupted before it got a block
-                pass
-
-    class BorrowedPointer(LazyPointer):
-        """Someone else's memory, which `_keeps` keeps alive."""
-
-        __slots__ = ("_device", "_keeps", "_ptr", "size")
-        is_managed = False
-
-    return PooledPointer, BorrowedPointer
+    return MemoryPointer

@@ -1,0 +1,12 @@
+cimport cython
+
+from bridges._engine.blocks cimport Block, own
+from bridges._policy.allocator cimport Allocators
+
+
+cdef class CupyAllocator:
+    cdef Allocators _allocators
+    cdef object _memory_class, _pointer_class
+
+    @cython.locals(block=Block)
+    cpdef allocate(self, nbytes)

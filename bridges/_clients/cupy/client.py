@@ -1,0 +1,154 @@
+"""Setting CuPy's allocator, and making its default pool answer for the shared one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from bridges._clients import patches
+from bridges._clients.cupy import memory_pools
+from bridges._clients.cupy.allocator import CupyAllocator
+from bridges._clients.cupy.memory_pools import MemoryPool, free_idle, is_lost, pool_behind
+from bridges._clients.libraries import may_replace_rmm
+from bridges._cuda import api, captures
+from bridges._cuda.context import gpus
+from bridges._policy.client import Client, clients, outside, through_us
+from bridges._policy.device_pool import DevicePool
+from bridges._policy.state import PoolState
+from bridges._reports.snapshot import LibraryRecord
+from bridges.errors import StateError
+
+
+def users_allocator() -> Any:
+    """CuPy's allocator, or the one that ours replaced."""
+    allocator, client = cupy.cuda.get_allocator(), clients.get("cupy")
+    if isinstance(getattr(allocator, "__self__", None), CupyAllocator):
+        return getattr(client, "before", None)
+    return allocator
+
+
+class CupyClient(Client):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.before: Any = None
+        self._ours: Any = None
+        self._patches = {
+            call: patches.Patch(MemoryPool, call) for call in memory_pools.PATCHED_CALLS
+        }
+        captures.current_streams[name] = cupy.cuda.get_current_stream
+        with patches.feature(self, patches.CAPTURES):
+            streams = cupy.cuda.stream._BaseStream
+            patches.watch_captures(streams, "begin_capture", lambda stream: stream)
+
+    def attach(self, pool: PoolState) -> None:
+        theirs = users_allocator()
+        behind = pool_behind(theirs)
+        self._check_that_nothing_is_dropped(pool, theirs)
+        ours = self._ours or CupyAllocator(pool.allocators).allocate
+        try:
+            cupy.cuda.set_allocator(ours)
+        except ValueError as error:
+            raise StateError("call install() outside cupy.cuda.using_allocator()") from error
+        self.before, self._ours = theirs, ours
+        for call, patch in self._patches.items():
+            patch.apply(self._answering_for_the_pool(call))
+        if behind and not pool.draws_on(behind) and api.has_context(api.current_device()):
+            free_idle(behind)  # Nothing will allocate from it again.
+
+    def detach(self) -> None:
+        for patch in self._patches.values():
+            patch.undo()
+        if self._ours is not None and cupy.cuda.get_allocator() is self._ours:
+            cupy.cuda.set_allocator(self.before)
+        self._ours = None
+        for pool in self.pool.opened() if self.pool else ():
+            if pool.library_limit is not None:
+                pool.library_limit = None
+                pool.configure()
+
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
+        allocator = cupy.cuda.get_allocator()
+        if allocator is self._ours:
+            return through_us(pool)
+        return outside(f"it has left: its allocator was set to {allocator!r} after install()")
+
+    def serve(self, pool: DevicePool) -> None:
+        """Where CuPy's default pool is not the source, its limit becomes one of ours."""
+        default = cupy.get_default_memory_pool()
+        if not pool.settings.kind.draws_on(default) and pool_behind(self.before) in (default, None):
+            if pool.library_limit != (limit := default.get_limit() or None):
+                pool.library_limit = limit
+                pool.configure()
+
+    def forget(self, device: int) -> None:
+        with gpus[device].current():
+            for memory_pool in _own_pools():
+                memory_pools.lose(memory_pool)
+
+    def empty_cache(self, device: int) -> None:
+        cupy.fft.config.get_plan_cache().clear()
+        for memory_pool in _own_pools():
+            free_idle(memory_pool)
+
+    def _check_that_nothing_is_dropped(self, pool: PoolState, theirs: Any) -> None:
+        behind = pool_behind(theirs)
+        is_rmms = getattr(theirs, "__module__", "") == "rmm.allocators.cupy"
+        if not (
+            behind is cupy.get_default_memory_pool()
+            or (is_rmms and may_replace_rmm(pool))
+            or any(map(pool.draws_on, (theirs, getattr(theirs, "__self__", None))))
+            or is_lost(behind)
+        ):
+            share = 'install("rmm")' if is_rmms else behind and "install(CupyPool(that_pool))"
+            raise StateError(
+                f"CuPy's allocator was set to {theirs!r}, which this {pool.name} pool would drop. "
+                + (f"Use {share} to share its memory; or leave" if share else "Leave")
+                + ' "cupy" out of libraries=; or first call '
+                "cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)."
+            )
+
+    def _answering_for_the_pool(self, call: str) -> Callable[..., Any]:
+        """A MemoryPool method that answers for the shared pool, where the object stands for it.
+
+        The class is patched, and not the default pool replaced, because programs keep the pool
+        object from before `install()`.
+        """
+        original = getattr(memory_pools.unpatched, call)
+
+        @functools.wraps(original)
+        def method(memory_pool: Any, *args: Any, **kwargs: Any) -> Any:
+            skipped = call == "free_all_blocks" and is_lost(memory_pool)
+            result = None if skipped else original(memory_pool, *args, **kwargs)
+            pool = self.pool.if_open(api.current_device()) if self.pool else None
+            if pool is None:
+                return result
+            is_source = pool.settings.kind.draws_on(memory_pool)
+            if not is_source and memory_pool is not cupy.get_default_memory_pool():
+                return result
+            if call == "free_all_blocks":
+                pool.trim()
+            elif call == "set_limit":
+                self.serve(pool)
+            else:
+                return _figure(call, pool, None if is_source else memory_pool)
+            return None
+
+        return method
+
+
+def _own_pools() -> list[Any]:
+    pools = cupy.get_default_memory_pool(), pool_behind(users_allocator())
+    return [memory_pool for memory_pool in pools if memory_pool is not None]
+
+
+def _figure(call: str, pool: DevicePool, beside: Any) -> int:
+    """`beside` is CuPy's default pool if that is not a source. It may have arrays from earlier."""
+    used, usage = pool.used_bytes(), pool.usage()
+    total = usage.reserved or usage.used or pool.supply.taken_bytes()
+    if beside is not None:
+        used += memory_pools.unpatched.used_bytes(beside)
+        total += memory_pools.unpatched.total_bytes(beside)
+    return {"used_bytes": used, "total_bytes": total, "free_bytes": total - used}[call]

@@ -1,0 +1,4 @@
+from bridges._clients.numba.pointers cimport PointerMaker
+
+
+cdef _allocate(PointerMaker maker, size)

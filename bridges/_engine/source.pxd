@@ -1,0 +1,19 @@
+from bridges._cuda.captures cimport Period
+
+
+cdef class Source:
+    cdef readonly int device
+    cdef public str name
+    cdef readonly long long granularity
+    cdef public long long taken_bytes, hold_limit
+    cdef public bint caches, stream_safe, located, host_visible, reusable, lost
+
+
+cdef class Region:
+    cdef readonly Source source
+    cdef readonly object ptr
+    cdef readonly long long size, nbytes
+    cdef public object handle
+    cdef readonly bint apart
+    cdef public object key
+    cdef public Period born, died

@@ -1,0 +1,91 @@
+"""A source is where one device's memory comes from, and a region is a piece taken from it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from bridges._cuda.captures import Period, timeline
+from bridges._cuda.streams import Stream
+
+
+class Usage(NamedTuple):
+    """What a source says of itself, in bytes. A figure that it cannot know is None."""
+
+    reserved: int | None = None
+    used: int | None = None  # By us, held blocks included, and by libraries that call it natively.
+    most_used: int | None = None
+    limit: int | None = None  # One that the source enforces itself.
+
+
+class Source:
+    """A subclass overrides `take`, and the other methods as it can.
+
+    Each method is called in any thread, with the device's context current. `granularity` is what
+    the source rounds each request up to. A source that `caches` keeps what it is given back, and
+    may join it to its neighbours or hand it out again in the order of a stream.
+    """
+
+    def __init__(self, device: int, name: str, granularity: int = 1, caches: bool = True) -> None:
+        self.device = device
+        self.name = name
+        self.granularity = granularity
+        self.caches = caches
+        # The pool keeps the rest, under the engine's lock.
+        self.stream_safe = True
+        self.hold_limit = 0  # A larger region is given back as soon as it is freed.
+        self.taken_bytes = 0  # The size of the regions that we have, live or held.
+        self.located = False  # Whether `host_visible` has been found out yet.
+        self.host_visible = False  # A barrier orders only the GPU, so such memory needs its fence.
+        self.reusable = True  # Whether a freed region may serve again without coming back here.
+        self.lost = False  # A reset of the device has destroyed its memory.
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        """Return a region that is ready in `stream`'s order. Raise MemoryError if there is none."""
+        raise NotImplementedError
+
+    def before_give(self, region: Region) -> None:
+        """Queue any work that must come before `give`. This may be called again after an error."""
+
+    def give(self, region: Region) -> None:
+        """Take a region back, in one step. Its handle is then dropped, which is often enough."""
+
+    def trim(self) -> None:
+        """Give idle memory back to the card."""
+
+    def usage(self) -> Usage:
+        return Usage(self.taken_bytes, self.taken_bytes)
+
+    def restart_peak(self) -> None:
+        """Bring the `most_used` of `usage` down to what is used now."""
+
+    def renewed(self, limit: int | None) -> Source:
+        """The source to draw on from now on, under `limit`: this one, or else its successor."""
+        return self
+
+    def close(self) -> None:
+        """The device is about to be reset."""
+        self.lost = True
+
+
+class Region:
+    """Memory that we have taken from `source`. It serves one block after another.
+
+    `handle` is whatever the source wants kept with it. A region that is `apart` was not cut from a
+    slab that larger requests could use, so holding it is in nobody's way.
+    """
+
+    __slots__ = ("apart", "born", "died", "handle", "key", "nbytes", "ptr", "size", "source")
+
+    def __init__(
+        self, source: Source, ptr: int, nbytes: int, handle: Any = None, apart: bool = False
+    ) -> None:
+        self.source = source
+        self.ptr = ptr
+        self.size = nbytes + -nbytes % source.granularity
+        self.handle = handle
+        self.apart = apart
+        # The engine keeps the rest, under its lock.
+        self.key: int | None = None  # Its place in the engine's index, once it has one.
+        self.nbytes = nbytes  # The size of its latest block.
+        self.born: Period = timeline.period  # When that block was allocated.
+        self.died: Period = timeline.period  # When that block was freed.

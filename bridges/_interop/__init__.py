@@ -1,0 +1,1 @@
+"""Arrays that cross from one library to another."""

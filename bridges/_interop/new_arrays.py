@@ -1,0 +1,81 @@
+"""New Numba arrays, over the pool's memory or over somebody else's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridges._clients import libraries
+from bridges._clients.numba.pointers import pointer_owning
+from bridges._cuda import api
+from bridges._interop import foreign, layout
+from bridges._interop.loaded import loaded
+from bridges._policy.installed import installed
+from bridges._sizes import address
+
+# Compiled code reaches these two without looking a name up.
+_installed, _loaded = installed, loaded
+
+
+def device_array(
+    shape: Any, dtype: Any = np.float64, strides: Any = None, order: str = "C", stream: Any = 0
+) -> Any:
+    """An uninitialized Numba array from the pool: `numba.cuda.device_array`, but faster."""
+    return _device_array(shape, dtype, strides, order, stream)
+
+
+def _device_array(shape: Any, dtype: Any, strides: Any, order: str, stream: Any) -> Any:
+    allocators = _installed.allocators
+    if allocators is None and libraries.simulated():
+        simulator = libraries.require("numba")
+        return simulator.device_array(shape, dtype, strides=strides, order=order, stream=stream)
+    arrays = _loaded.numba()
+    template = arrays.template_for_new(shape, dtype, strides, order)
+    if template.start:
+        raise ValueError(f"a new array cannot have negative strides: {template.strides}")
+    stream = arrays.numba.stream(stream) if stream else 0
+    if allocators is None:
+        api.start()
+        make = arrays.numba.module("api").device_array
+        return make(template.shape, template.dtype, template.strides, order, stream)
+    block = allocators.here().take(template.nbytes, arrays.library, stream or None)
+    return arrays.build(template, pointer_owning(arrays.pointer_class, block), stream)
+
+
+def device_array_from_ptr(
+    ptr: int,
+    nelem: Any,
+    dtype: Any = np.float64,
+    finalizer: Callable[[], object] | None = None,
+    *,
+    owner: object = None,
+    strides: Any = None,
+    stream: Any = 0,
+) -> Any:
+    """A Numba array over GPU memory that is someone else's. `nelem` is a count or a shape.
+
+    `owner` is kept alive, and `finalizer` is called once, when the array and all its views are
+    gone; neither waits for the GPU. A bare `np.datetime64` means milliseconds.
+    """
+    arrays = loaded.numba()
+    ptr = address(ptr, "ptr")
+    if finalizer is not None and not callable(finalizer):
+        raise TypeError(f"finalizer must be callable, not {finalizer!r}")
+    if np.dtype(dtype) == np.dtype("M8"):
+        dtype = "M8[ms]"
+    span = layout.checked(nelem, dtype, strides, "C")
+    stream = arrays.numba.stream(stream)
+    device = foreign.checked_memory(ptr, span)
+    keeps, template = _Keeper(owner), arrays.template(span.dtype, span.strides, "C", *span.shape)
+    array = arrays.view(template, ptr, stream, device, keeps)
+    if finalizer is not None:
+        weakref.finalize(keeps, finalizer)
+    return array
+
+
+class _Keeper:
+    def __init__(self, owner: object) -> None:
+        self.owner = owner

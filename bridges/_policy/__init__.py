@@ -1,0 +1,1 @@
+"""Pools: their options, limits and recovery, and which source each draws on."""

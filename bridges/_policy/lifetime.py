@@ -1,0 +1,73 @@
+"""The three ways in which CUDA goes away under live arrays: reset, fork and exit.
+
+In each, memory that is gone must never be freed or handed out. The libraries free when an object is
+collected, so such objects are kept for good.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+
+from bridges._cuda import api, captures
+from bridges._cuda.context import gpus
+from bridges._engine.blocks import observers
+from bridges._engine.engine import engines
+from bridges._policy import borrowing
+from bridges._policy.client import clients
+from bridges._policy.device_pool import device_pools
+from bridges._policy.recovery import drain_all
+from bridges._policy.state import states
+from bridges.errors import DriverError, StateError
+
+
+def before_reset(device: int) -> None:
+    """Give back what can still be given, and write off the rest."""
+    if not (api.device_count and api.has_context(device)):
+        return
+    opened = {pool for state in list(states) if (pool := state.if_open(device))}
+    with contextlib.suppress(Exception):  # People reset a device to get out of a sticky error.
+        drain_all(device)
+        for pool in opened:
+            pool.trim()
+    borrowing.forget(device)
+    for pool in opened:
+        pool.close()
+    for state in list(states):
+        state.allocators.forget(device)
+    for client in tuple(clients.values()):
+        with contextlib.suppress(DriverError):
+            client.forget(device)
+    gpus.pop(device, None)
+
+
+def _freeze() -> None:
+    observers.clear()
+    captures.forget_all()
+    for engine in {*engines, *borrowing.engines_in_use(), *(p.engine for p in device_pools)}:
+        engine.freeze()
+
+
+def _in_forked_child() -> None:
+    api.forked()
+    _freeze()
+
+
+def register() -> None:
+    """Called before any pool is made."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise StateError(
+            "bridges does not support free-threaded Python. Use the ordinary build of Python, or "
+            "turn the GIL on with PYTHON_GIL=1."
+        )
+    _register_once()
+
+
+@functools.cache
+def _register_once() -> None:
+    atexit.register(_freeze)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_in_forked_child)

@@ -1,0 +1,50 @@
+"""What `install()` can be told about a pool, and what all of a pool's devices have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bridges._engine.blocks import Block
+from bridges._engine.source import Source
+from bridges._sizes import GIB, Size, in_bytes
+
+
+@dataclass(frozen=True)
+class Options:
+    limit: Size | None = None
+    stream_safe: bool = True
+    hold_limit: Size | None = None
+
+    def hold_bytes(self, card_bytes: int, limit_bytes: int | None = None) -> int:
+        if self.hold_limit is not None:
+            return in_bytes(self.hold_limit, card_bytes)
+        return min(GIB, card_bytes // 32, (limit_bytes or card_bytes) // 32)
+
+
+def _nothing(thing: object) -> bool:
+    return False
+
+
+class SourceKind(NamedTuple):
+    """What a pool draws on, before any device is in use."""
+
+    name: str
+    open: Callable[[int], Source]  # Makes the source of one device, whose context is current.
+    # Whether it shares the memory of `thing`, an allocator or a resource that the user has set.
+    draws_on: Callable[[object], bool] = _nothing
+    on_card: bool = True
+
+
+class Settings:
+    """The part of a pool that its devices read."""
+
+    def __init__(self, kind: SourceKind) -> None:
+        self.name = kind.name
+        self.kind = kind
+        self.options = Options()
+        self.allocations: dict[int, Block] = {}
+        self.callbacks: list[Callable[[int], object]] = []
+        # Each is called with a `DevicePool` that has opened, or has changed its source or limit.
+        self.listeners: list[Callable[[Any], None]] = []

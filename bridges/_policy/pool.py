@@ -1,0 +1,124 @@
+"""The base class of pools."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from bridges._cuda import api
+from bridges._cuda.streams import Stream, as_stream
+from bridges._engine.blocks import Block
+from bridges._engine.source import Region, Source, Usage
+from bridges._policy import figures, lifetime, log
+from bridges._policy.client import clients, statuses
+from bridges._policy.device_pool import DevicePool
+from bridges._policy.options import SourceKind
+from bridges._policy.state import PoolState
+from bridges._reports.snapshot import HeapStats, Snapshot
+from bridges._sizes import total, whole
+
+Callback = TypeVar("Callback", bound=Callable[[int], object])
+
+
+class Pool:
+    """GPU memory that several libraries can share.
+
+    `allocations` maps the address of each live block to the block. This class does the counting,
+    the holding and the recovery. For a pool of your own, override `_take` and `_give`, and `_trim`
+    and `_usage` if you can. Each runs with the device's context current, in any thread.
+    """
+
+    def __init__(self) -> None:
+        lifetime.register()
+        log.follow_level()
+        self._state = PoolState(self._source_kind(), self)
+        self.allocations: dict[int, Block] = self._state.allocations
+
+    def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
+        """Take a block on the current device. It is live until its `release()`.
+
+        The block is ready on every stream. With `stream_safe=False` it is ready, and is later
+        freed, in the order of `stream` alone.
+        """
+        nbytes, stream = whole(nbytes, "nbytes"), as_stream(stream)
+        return self._state.allocators.here().take(nbytes, "user", stream)
+
+    def trim(self) -> int | None:
+        """Wait for held blocks, then give the card all that is idle, on every device in use.
+
+        Returns the number of bytes given back, or None where the pool cannot tell.
+        """
+        return total(pool.trim() for pool in self._state.opened())
+
+    def snapshot(self, device: int | None = None) -> Snapshot:
+        """How the pool stands on `device`, by default the current one."""
+        return snapshot_of(self._state.on(api.checked_device(device)))
+
+    def on_out_of_memory(self, callback: Callback) -> Callback:
+        """Call `callback(nbytes)` before an allocation fails; it returns True to try again."""
+        if not callable(callback):
+            raise TypeError(f"the callback must be callable, not {callback!r}")
+        if callback not in self._state.callbacks:
+            self._state.callbacks.append(callback)
+        return callback
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} with {len(self.allocations):,} live blocks>"
+
+    def _source_kind(self) -> SourceKind:
+        """Our own pools override this. Users' pools override the four methods below."""
+        name = getattr(self, "_name", "") or type(self).__name__
+        return SourceKind(name, functools.partial(_UsersSource, self, name))
+
+    def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
+        """Return an address that is ready in `stream`'s order, and a handle for `_give`.
+
+        Raise MemoryError when there is no room.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override _take")
+
+    def _give(self, ptr: int, nbytes: int, handle: Any, device: int) -> None:
+        """Take a block back. The handle is dropped afterwards, which for many pools is enough."""
+
+    def _trim(self, device: int) -> None:
+        """Give idle memory back to the card."""
+
+    def _usage(self, device: int) -> tuple[int | None, ...]:
+        """Return `(reserved, used)` in bytes, with None for what is not known."""
+        return None, None
+
+
+class _UsersSource(Source):
+    """The four methods of a user's subclass, as a source."""
+
+    def __init__(self, pool: Pool, name: str, device: int) -> None:
+        super().__init__(device, name)
+        self._pool = pool
+
+    def take(self, nbytes: int, stream: Stream) -> Region:
+        ptr, handle = self._pool._take(nbytes, self.device, stream)
+        return Region(self, int(ptr), nbytes, handle)
+
+    def give(self, region: Region) -> None:
+        self._pool._give(region.ptr, region.size, region.handle, self.device)
+
+    def trim(self) -> None:
+        self._pool._trim(self.device)
+
+    def usage(self) -> Usage:
+        return Usage(*self._pool._usage(self.device))
+
+
+def state_of(pool: Pool) -> PoolState:
+    return pool._state
+
+
+def snapshot_of(pool: DevicePool, *, blocks: bool = True) -> Snapshot:
+    """The pool's figures, with what each library has to say."""
+    now = figures.read(pool, blocks=blocks)
+    with pool.working():
+        heaps = [client.heap_stats(pool.device) for client in tuple(clients.values())]
+    libraries = statuses(pool.settings, pool.device)
+    return dataclasses.replace(now, libraries=libraries, nrt=HeapStats.total(heaps))

@@ -1,0 +1,60 @@
+"""Compile the hot path with Cython. If that cannot be done, the same files run interpreted."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+# A module with a .pxd beside it is compiled for speed. These others are compiled because memory
+# passes through them on its way to or from the engine, and no signal handler runs in compiled code.
+WITHOUT_TYPES = """
+    _interrupts _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
+    _policy/supply _policy/pinned
+    _clients/cuda_core _insight/sites
+    cupy_pool direct_pool driver_pool rmm_pool
+""".split()
+SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]
+for types in sorted(Path("bridges").rglob("*.pxd")):
+    in_cython = types.with_suffix(".pyx")
+    SOURCES.append(in_cython if in_cython.exists() else types.with_suffix(".py"))
+JOBS = os.cpu_count() or 1
+
+
+class AllOrNothing(build_ext):
+    """Compiled modules reach into each other's fields, so none may be left without the rest."""
+
+    def run(self) -> None:
+        self.parallel = JOBS
+        folders = [self.build_lib] + ["."] * bool(self.inplace)
+        files = [self.get_ext_filename(each.name) for each in self.distribution.ext_modules]
+        try:
+            super().run()
+        except (BaseError, CCompilerError) as error:
+            print(f"bridges will run interpreted, which is slower: {error}", file=sys.stderr)
+            for folder, file in itertools.product(folders, files):
+                Path(folder, file).unlink(missing_ok=True)
+            self.extensions: list[Extension] = []
+
+
+if __name__ == "__main__":
+    extensions = [
+        Extension(
+            ".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=["-O2", "-g0"]
+        )
+        for path in SOURCES
+    ]
+    # The annotations are for mypy. Cython takes its types from the .pxd files alone.
+    directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+    setup(
+        cmdclass={"build_ext": AllOrNothing},
+        ext_modules=cythonize(
+            extensions, build_dir="build/c", nthreads=JOBS, compiler_directives=directives
+        ),
+    )
