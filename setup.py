@@ -24,6 +24,7 @@ SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]
 for types in sorted(Path("bridges").rglob("*.pxd")):
     in_cython = types.with_suffix(".pyx")
     SOURCES.append(in_cython if in_cython.exists() else types.with_suffix(".py"))
+C_FLAGS = ["-O2", "-g0", "-fno-plt"]
 JOBS = os.cpu_count() or 1
 
 
@@ -45,9 +46,7 @@ class AllOrNothing(build_ext):
 
 if __name__ == "__main__":
     extensions = [
-        Extension(
-            ".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=["-O2", "-g0"]
-        )
+        Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=C_FLAGS)
         for path in SOURCES
     ]
     # The annotations are for mypy. Cython takes its types from the .pxd files alone.

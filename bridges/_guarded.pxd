@@ -10,6 +10,7 @@ cdef class Guarded:
     cpdef bint is_locked_here(self)
     cpdef submit(self, change)
     cdef _settle(self)
+    cdef bint _apply_if_free(self, change) except -1
     @cython.locals(queue=list, done=Py_ssize_t)
     cdef _apply_queue(self)
     cdef _abandon(self, error)

@@ -36,7 +36,8 @@ class Guarded:
 
     def submit(self, change: Any) -> None:
         """Apply `change` now, or leave it to the lock's holder. This never waits or raises."""
-        self._queue.append(change)
+        if self._queue or not self._apply_if_free(change):
+            self._queue.append(change)
         self._settle()
 
     def locked(self, work: Callable[..., Result], *args: Any) -> Result:
@@ -62,17 +63,28 @@ class Guarded:
         return result
 
     def _settle(self) -> None:
-        while self._queue and not self._lock.is_mine():
-            try:
-                if not self._lock.try_acquire():
-                    return
-                self._apply_queue()
-                self._lock.release()
-            except BaseException as error:
-                self._abandon(error)
-                absorb(error)
+        while self._queue and self._apply_if_free(None):
+            pass
         if self._to_drop and not self._lock.is_mine():
             self._to_drop.clear()
+
+    def _apply_if_free(self, change: Any) -> bool:
+        """Apply `change`, or for None the whole queue. Return False if the lock is taken."""
+        if self._lock.is_mine():
+            return False
+        try:
+            if not self._lock.try_acquire():
+                return False
+            if change is None:
+                self._apply_queue()
+            else:
+                self._apply(change)
+                self._after_changes()
+            self._lock.release()
+        except BaseException as error:
+            self._abandon(error)
+            absorb(error)
+        return True
 
     def _apply_queue(self) -> None:
         queue, done = self._queue, 0
@@ -82,11 +94,8 @@ class Guarded:
             done += 1
             if change is not None:
                 self._apply(change)
-        if done == 1:
-            queue.pop(0)  # This does the same as the line below, in much less time.
-        elif done:
-            del queue[:done]
         if done:
+            del queue[:done]
             self._after_changes()
 
     def _abandon(self, error: BaseException) -> None:

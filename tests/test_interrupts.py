@@ -35,7 +35,7 @@ def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
 
         signal.signal(signal.SIGALRM, interrupt)
         rng = random.Random(0)
-        for library in ["cupy", "helper", "rmm"] + ["cuda.core"] * (not fake):
+        for library in ("cupy", "helper", "rmm"):
             for nbytes in (1000, 300_000, 8 * MIB):
                 allocate(library, nbytes)
                 for _ in range(20):

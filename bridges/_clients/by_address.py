@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from bridges._engine.blocks import Block
+from bridges._engine.blocks import Owner, own
 from bridges._interrupts import is_interrupt, raise_later
 from bridges._policy.allocator import Allocator, Allocators
 from bridges.errors import StateError
@@ -23,18 +23,18 @@ class ByAddress:
         self._allocators = weakref.ref(allocators)
         self._device = device
         self._library = library
-        self._blocks: dict[int, Block] = {}
+        self._owners: dict[int, Owner] = {}
         # After a reset of the device, a dead buffer and a live one can have the same address. Their
         # frees look alike, so the live block is released by the last of them.
-        self._dead: dict[int, list[Block]] = {}
+        self._dead: dict[int, list[Owner]] = {}
 
     def allocate(self, nbytes: int, stream: Any = None) -> int:
         block = self._allocator().take(nbytes, self._library, stream)
         if block.ptr:
-            dead = self._blocks.get(block.ptr)
+            dead = self._owners.get(block.ptr)
             if dead is not None:
                 self._dead.setdefault(block.ptr, []).append(dead)
-            self._blocks[block.ptr] = block
+            self._owners[block.ptr] = own(block)
         return block.ptr
 
     def allocate_for_cpp(self, nbytes: int, stream: Any) -> int:
@@ -51,16 +51,15 @@ class ByAddress:
             raise_later(interrupt)
 
     def deallocate(self, ptr: Any, nbytes: int = 0, stream: Any = None) -> None:
-        ptr = int(ptr)
+        """C++ may call this while an exception is on its way. Only a finalizer sets that aside."""
+        ptr = ptr if type(ptr) is int else int(ptr)
         if ptr in self._dead:
             try:
                 self._dead[ptr].pop()
                 return
             except IndexError:
                 pass
-        block = self._blocks.pop(ptr, None)
-        if block is not None:
-            block._drop()
+        self._owners.pop(ptr, None)
 
     def _allocator(self) -> Allocator:
         allocators = self._allocators()

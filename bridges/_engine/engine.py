@@ -99,6 +99,9 @@ class Engine(LiveBlocks):
             self._announce(block)
         return block
 
+    def has_ready(self, least: int, most: int) -> bool:
+        return self.locked(self._find_ready, least, most) is not None
+
     def is_unused(self) -> bool:
         return not (self.index.regions or self._queue)
 
@@ -173,6 +176,9 @@ class Engine(LiveBlocks):
             return work(*args)
         finally:
             self._leave_if_empty()
+
+    def _find_ready(self, least: int, most: int) -> Region | None:
+        return self.held.ready.find(least, most)
 
     def _leave_if_empty(self) -> None:
         if self.is_unused():
@@ -271,7 +277,7 @@ class Engine(LiveBlocks):
         if held.is_crowded(nbytes, host_visible):
             return held.waiting.batches[0].fence
         size = nbytes + -nbytes % self.granularity
-        if large and not held.ready.has(size, size):
+        if large and held.ready.find(size, size) is None:
             held.give_ready(False)
         held.shrink()
         return None

@@ -28,7 +28,7 @@ _GRAPHS_ASKED_AT_ONCE = 4
 
 _timeline = captures.timeline
 _is_host_visible = operator.attrgetter("source.host_visible")
-_is_apart = operator.attrgetter("apart")
+_order_of_leaving = operator.attrgetter("apart", "ready_since")
 
 
 class HeldRegions:
@@ -119,13 +119,13 @@ class HeldRegions:
             self._bar(gpu, batch)
 
     def shrink(self) -> None:
-        """Keep the ready regions within the hold limit. Those in nobody's way go last."""
+        """Keep the ready regions within the hold limit. The oldest go first, those apart last."""
         ready = self.ready
         room = max(0, self.limit - self.waiting.fenced_bytes - self.waiting.unfenced_bytes)
         if ready.nbytes > room or ready.count > MOST_READY:
             # The count is cut by more than it must be, so that the next batch does not sort again.
             most = MOST_READY - MOST_READY // 8
-            for region in sorted(ready.regions(), key=_is_apart):
+            for region in sorted(ready.regions(), key=_order_of_leaving):
                 if ready.nbytes <= room and ready.count <= most:
                     break
                 ready.remove(region)

@@ -3,19 +3,23 @@ cimport cython
 from bridges._engine.source cimport Region
 
 
+@cython.locals(doublings=Py_ssize_t)
+cdef Py_ssize_t class_of(long long size) noexcept
+
+
 cdef class ReadyList:
-    cdef dict _by_size
-    cdef list _sizes, _latest
-    cdef long long _latest_size
+    cdef list _by_class
+    cdef long long _added
     cdef readonly long long nbytes, count
 
-    @cython.locals(stack=list)
+    @cython.locals(number=Py_ssize_t, regions=list)
     cdef add(self, Region region)
-    @cython.locals(stack=list, region=Region, place=Py_ssize_t)
+    @cython.locals(region=Region)
     cdef Region pop(self, long long least, long long most)
+    @cython.locals(number=Py_ssize_t, place=Py_ssize_t, regions=list, region=Region)
+    cpdef Region find(self, long long least, long long most)
+    @cython.locals(regions=list)
     cdef remove(self, Region region)
+    @cython.locals(regions=list, found=list)
     cpdef list regions(self)
     cdef recount(self)
-    @cython.locals(stack=list)
-    cdef list _stack_of(self, long long size)
-    cdef _forget(self, size)

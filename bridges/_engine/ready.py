@@ -2,81 +2,77 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-
 from bridges._engine.source import Region
+
+
+def class_of(size: int) -> int:
+    """Sizes fall into classes that are each about 3% wide, numbered from the smallest up."""
+    doublings = 0
+    while size >= 1024:
+        size >>= 4
+        doublings += 4
+    while size >= 64:
+        size >>= 1
+        doublings += 1
+    return (doublings << 5) + size
 
 
 class ReadyList:
     """The engine's lock guards this."""
 
     def __init__(self) -> None:
-        self._by_size: dict[int, list[Region]] = {}  # In the order in which the sizes came.
-        self._sizes: list[int] = []  # The same sizes, sorted.
+        self._by_class: list[list[Region]] = []  # In each class, the latest to come is last.
+        self._added = 0
         self.nbytes = 0
         self.count = 0
-        # Most programs repeat a size, so the list of the latest one is kept at hand.
-        self._latest_size = 0
-        self._latest: list[Region] = []
 
     def add(self, region: Region) -> None:
-        stack = self._stack_of(region.size)
-        if stack is None:
-            self._by_size[region.size] = [region]
-            insort(self._sizes, region.size)
-        else:
-            stack.append(region)
+        number = class_of(region.size)
+        while len(self._by_class) <= number:
+            self._by_class.append([])
+        self._added += 1
+        region.ready_since = self._added
+        regions = self._by_class[number]
+        regions.append(region)
         self.nbytes += region.size
         self.count += 1
 
     def pop(self, least: int, most: int) -> Region | None:
-        """Take out the smallest region whose size is from `least` to `most`, if there is one."""
-        stack = self._stack_of(least)
-        if stack is None:
-            place = bisect_left(self._sizes, least)
-            if place == len(self._sizes) or self._sizes[place] > most:
-                return None
-            stack = self._by_size[self._sizes[place]]
-        region = stack.pop()
-        if not stack:
-            self._forget(region.size)
-        self.nbytes -= region.size
-        self.count -= 1
+        """Take out a region whose size is from `least` to `most`, from the smallest class."""
+        region = self.find(least, most)
+        if region is not None:
+            self.remove(region)
         return region
 
-    def has(self, least: int, most: int) -> bool:
-        place = bisect_left(self._sizes, least)
-        return place < len(self._sizes) and self._sizes[place] <= most
+    def find(self, least: int, most: int) -> Region | None:
+        number = class_of(least)
+        while number < len(self._by_class):
+            regions = self._by_class[number]
+            for place in range(len(regions) - 1, -1, -1):
+                region = regions[place]
+                if least <= region.size <= most:
+                    return region
+            if number >= class_of(most):
+                break
+            number += 1
+        return None
 
     def remove(self, region: Region) -> None:
-        stack = self._by_size[region.size]
-        stack.remove(region)
-        if not stack:
-            self._forget(region.size)
+        regions = self._by_class[class_of(region.size)]
+        if regions[-1] is region:
+            regions.pop()
+        else:
+            regions.remove(region)
         self.nbytes -= region.size
         self.count -= 1
 
     def regions(self) -> list[Region]:
-        """The sizes that have been here longest come first."""
-        return [region for stack in list(self._by_size.values()) for region in stack]
+        found: list[Region] = []
+        for regions in self._by_class if self.count else ():
+            if regions:
+                found += regions
+        return found
 
     def recount(self) -> None:
-        self._latest_size = 0
-        self._by_size = {size: stack for size, stack in self._by_size.items() if stack}
-        self._sizes = sorted(self._by_size)
+        self.count = sum(map(len, self._by_class))
         self.nbytes = sum([region.size for region in self.regions()])
-        self.count = len(self.regions())
-
-    def _stack_of(self, size: int) -> list[Region] | None:
-        if size == self._latest_size:
-            return self._latest
-        stack = self._by_size.get(size)
-        if stack is not None:
-            self._latest = stack
-            self._latest_size = size
-        return stack
-
-    def _forget(self, size: int) -> None:
-        self._latest_size = 0
-        del self._by_size[size]
-        del self._sizes[bisect_left(self._sizes, size)]

@@ -15,5 +15,6 @@ cdef class Region:
     cdef readonly long long size, nbytes
     cdef public object handle
     cdef readonly bint apart
+    cdef public long long ready_since
     cdef public object key
     cdef public Period born, died

@@ -74,7 +74,18 @@ class Region:
     slab that larger requests could use, so holding it is in nobody's way.
     """
 
-    __slots__ = ("apart", "born", "died", "handle", "key", "nbytes", "ptr", "size", "source")
+    __slots__ = (
+        "apart",
+        "born",
+        "died",
+        "handle",
+        "key",
+        "nbytes",
+        "ptr",
+        "ready_since",
+        "size",
+        "source",
+    )
 
     def __init__(
         self, source: Source, ptr: int, nbytes: int, handle: Any = None, apart: bool = False
@@ -87,5 +98,6 @@ class Region:
         # The engine keeps the rest, under its lock.
         self.key: int | None = None  # Its place in the engine's index, once it has one.
         self.nbytes = nbytes  # The size of its latest block.
+        self.ready_since = 0  # A number that is higher for those that became ready later.
         self.born: Period = timeline.period  # When that block was allocated.
         self.died: Period = timeline.period  # When that block was freed.

@@ -87,10 +87,9 @@ class Allocator:
 
     def _sizes_are_creeping_up(self, nbytes: int) -> bool:
         """Whether a ready region was only just too small. The next one then gets some room."""
-        held = self.engine.held
-        return nbytes < held.batch_bytes >> 3 and self.engine.locked(
-            held.ready.has, nbytes - (nbytes >> 4), nbytes
-        )
+        if nbytes >= self.engine.held.batch_bytes >> 3:
+            return False
+        return self.engine.has_ready(nbytes - (nbytes >> 4), nbytes)
 
     def _keep_trying(
         self, nbytes: int, library: str, attempt: Callable[..., Any], arguments: tuple[Any, ...]
