@@ -17,7 +17,7 @@ from setuptools.errors import BaseError, CCompilerError
 WITHOUT_TYPES = """
     _interrupts _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
     _policy/supply _policy/pinned
-    _clients/cuda_core _insight/sites
+    _policy/growth _policy/slabs _clients/cuda_core _clients/torch/source _insight/sites
     cupy_pool direct_pool driver_pool rmm_pool
 """.split()
 SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bridges.driver_pool import DriverPool
     from bridges.graphs import capture
     from bridges.rmm_pool import RmmPool
+    from bridges.torch_pool import TorchPool
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "Pool",
     "RmmPool",
     "Snapshot",
+    "TorchPool",
     "capture",
     "current_pool",
     "device_array",
@@ -69,6 +71,7 @@ _HOMES = {
     "driver_pool": ("DriverPool",),
     "graphs": ("capture",),
     "rmm_pool": ("RmmPool",),
+    "torch_pool": ("TorchPool",),
 }
 _SUBMODULES = (
     "cupy_pool",
@@ -79,6 +82,7 @@ _SUBMODULES = (
     "memory",
     "nrt",
     "rmm_pool",
+    "torch_pool",
 )
 
 if not TYPE_CHECKING:

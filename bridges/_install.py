@@ -11,7 +11,7 @@ from typing import Any
 
 from bridges._clients import session
 from bridges._clients.libraries import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
-from bridges._cuda import api, captures
+from bridges._cuda import api, presence
 from bridges._engine.blocks import Block
 from bridges._policy import borrowing, recovery
 from bridges._policy.client import outside
@@ -20,16 +20,18 @@ from bridges._policy.installed import installed
 from bridges._policy.pool import Pool, state_of
 from bridges._policy.state import PoolState
 from bridges._reports.snapshot import Snapshot
-from bridges._sizes import Share, parse_size
+from bridges._sizes import Share, parse_seconds, parse_size
 from bridges.cupy_pool import CupyPool
 from bridges.direct_pool import DirectPool
 from bridges.driver_pool import DriverPool
 from bridges.errors import StateError
 from bridges.rmm_pool import RmmPool
+from bridges.torch_pool import TorchPool
 
 POOLS: dict[str, type[Pool]] = {
     "cupy": CupyPool,
     "rmm": RmmPool,
+    "torch": TorchPool,
     "driver": DriverPool,
     "direct": DirectPool,
 }
@@ -61,30 +63,37 @@ def install(
     libraries: str | Iterable[str] | None = _UNCHANGED,
     stream_safe: bool = _UNCHANGED,
     hold_limit: int | float | str | None = _UNCHANGED,
+    release_after: float | str | None = _UNCHANGED,
 ) -> Pool:
-    """Put Numba, CuPy, RMM and cuda.core on one pool, now or when they are imported.
+    """Put Numba, CuPy, RMM, cuda.core and PyTorch on one pool, now or when they are imported.
 
     It may be called at any time and repeated; options left out keep their values. If it fails,
-    nothing has changed.
+    nothing has changed. It does not start CUDA.
 
-    pool: "cupy", "rmm", "driver" (which PyTorch can share), "direct", or a Pool. "auto" keeps the
-        installed pool; else it is "rmm" if RMM is imported, "cupy" if CuPy is there, or "driver".
+    pool: "cupy", "rmm", "torch", "driver", "direct", or a Pool. "auto" keeps the installed pool;
+        else it is "rmm" if RMM is imported, "cupy" if CuPy is there, or "driver". A pool chosen by
+        "auto" draws on PyTorch's allocator from the moment that PyTorch starts CUDA.
     limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
     libraries: names of the only ones to attach, each of which must join. At first None, for all.
     stream_safe: whether freed blocks wait for every stream. At first True.
     hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
+    release_after: seconds at rest after which idle memory goes back to the card. At first None.
     """
-    changes = checked_options(pool, limit, stream_safe, hold_limit)
+    changes = checked_options(pool, limit, stream_safe, hold_limit, release_after)
     if libraries is not _UNCHANGED and libraries is not None:
         libraries = parse_libraries(libraries)
     if simulated():
         warnings.warn(f"bridges attached nothing: {SIMULATOR}", RuntimeWarning, stacklevel=2)
         return active_pool()
-    api.start()
+    presence.check()
     names: Any = session.wanted if libraries is _UNCHANGED else libraries
     new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
     options = dataclasses.replace(session.options, **changes)
-    session.switch(state_of(new), options, names, strict=True)
+    if isinstance(pool, str) and plain(pool) != "auto":
+        is_named = True
+    else:
+        is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
+    session.switch(state_of(new), options, names, is_named=is_named, strict=True)
     return new
 
 
@@ -93,6 +102,7 @@ def checked_options(
     limit: object = _UNCHANGED,
     stream_safe: object = _UNCHANGED,
     hold_limit: object = _UNCHANGED,
+    release_after: object = _UNCHANGED,
 ) -> dict[str, Any]:
     """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
     if not isinstance(pool, Pool):
@@ -107,6 +117,9 @@ def checked_options(
         if stream_safe not in (True, False):
             raise TypeError(f"stream_safe must be True or False, not {stream_safe!r}")
         changes["stream_safe"] = bool(stream_safe)
+    if release_after is not _UNCHANGED:
+        never = release_after is None
+        changes["release_after"] = None if never else parse_seconds(release_after, "release_after")
     return changes
 
 
@@ -161,19 +174,26 @@ def _stand_in() -> Pool:
     return pool
 
 
-def trim() -> int | None:
-    """Give back all that is held or idle, in earlier pools and the pinned cache too.
+def trim(keep: int | float | str = 0) -> int | None:
+    """Give back all that is held or idle: in the pool, in earlier ones, and in libraries' caches.
 
-    It waits for the GPU. Returns the bytes that the cards got back, or None where the installed
+    It waits for the GPU. Up to `keep` idle bytes stay with the installed pool on each device; give
+    it as you would a limit. Returns the bytes that the cards got back, or None where the installed
     pool cannot tell.
     """
+    parse_size(keep, "keep")
+    if simulated() or not api.is_started():
+        return 0
+    session.watch()
     borrowing.drain()
+    in_use = [device for device in range(api.device_count) if api.has_context(device)]
+    # The caches come first, since they may hold blocks of ours.
+    from_others = [recovery.empty_caches(device) for device in in_use]
     pool = current_pool()
-    returned = pool.trim() if pool else 0  # This comes first, since others may share its source.
-    others = [other for other in list(device_pools) if other.settings is not installed.pool]
-    from_others = [(other.trim() or 0) * other.on_card for other in others]
-    if not captures.paused():
-        from_others += [trim_graphs() for trim_graphs in tuple(recovery.graph_caches.values())]
+    returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
+    for other in list(device_pools):
+        if other.settings is not installed.pool:
+            from_others.append((other.trim() or 0) * other.on_card)
     return None if returned is None else returned + sum(from_others)
 
 

@@ -1,11 +1,14 @@
-"""Byte counts and addresses: as users give them, and as we print them."""
+"""Byte counts, addresses and times: as users give them, and as we print them."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import datetime
 import math
 import numbers
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +17,12 @@ import bitmath
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 LARGEST = (1 << 63) - 1
+_SECONDS_IN = {
+    "ms": 0.001,
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hour", "hours"], 3600.0),
+}
 
 
 def whole(value: Any, name: str, largest: int = LARGEST) -> int:
@@ -80,6 +89,20 @@ def parse_size(value: Any, name: str) -> Size:
     if not text[-1].isalpha() and 0 < number < MIB:
         raise ValueError(f"{name}={value!r} is ambiguous without a unit: {forms}")
     return int(number)
+
+
+def parse_seconds(value: Any, name: str) -> float:
+    """Read a time of more than 0: seconds, a timedelta, "30s", "5 min" or "1 hour"."""
+    forms = f'give {name} as seconds above 0, or with a unit ("30s", "5 min"), or None for never'
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError(f"{name}={value!r} is not a time: {forms}")
+    match = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?)\s*([a-z]*)", str(value).strip().lower())
+    with contextlib.suppress(KeyError, ValueError):
+        if match and 0 < (seconds := float(match[1]) * _SECONDS_IN[match[2]]) < math.inf:
+            return seconds
+    raise ValueError(f"{name}={value!r} is not a time that can be used: {forms}")
 
 
 def total(amounts: Iterable[int | None]) -> int | None:

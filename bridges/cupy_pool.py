@@ -10,9 +10,10 @@ from bridges._clients.plugin import InstallingManager
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream
-from bridges._engine.source import Region, Source, Usage
+from bridges._engine.source import Region, Source, Terms, Usage
 from bridges._policy.options import SourceKind
 from bridges._policy.pool import Pool
+from bridges._policy.slabs import SlabSource
 from bridges._sizes import KIB
 
 __all__ = ["CupyNumbaManager", "CupyPool"]
@@ -37,11 +38,12 @@ class CupyPool(Pool):
         if not isinstance(pool, cuda.MemoryPool):
             raise TypeError(f"pool must be a cupy.cuda.MemoryPool, not {pool!r}")
         self._given, self._memory_pools = pool, memory_pools
+        self._is_users = pool is not libraries.require("cupy").get_default_memory_pool()
         self._sources: dict[int, _CupySource] = {}
         super().__init__()
 
     def _source_kind(self) -> SourceKind:
-        return SourceKind("cupy", self._open, self._draws_on)
+        return SourceKind("cupy", self._open, self._draws_on, lambda: self._is_users)
 
     def _open(self, device: int) -> Source:
         before = self._sources.get(device)
@@ -59,7 +61,7 @@ class CupyPool(Pool):
         return thing is (source.pool if source else self._given)
 
 
-class _CupySource(Source):
+class _CupySource(SlabSource):
     def __init__(self, device: int, pool: Any, cuda: Any, memory_pools: Any) -> None:
         super().__init__(device, "cupy", granularity=512)
         self.pool, self._cuda, self._memory_pools = pool, cuda, memory_pools
@@ -71,7 +73,7 @@ class _CupySource(Source):
         per_thread = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
         self._shared_list = LEGACY if per_thread else 0
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
+    def take_shared(self, nbytes: int, stream: Stream) -> Region:
         gpu, pool = gpus[self.device], self.pool
         used, limit = self._calls.used_bytes(pool), pool.get_limit()
         if limit and used + nbytes > limit:
@@ -91,15 +93,23 @@ class _CupySource(Source):
             self._used_by_others = others
         return Region(self, memory.ptr, nbytes, memory, apart)
 
-    def trim(self) -> None:
+    def take_from(self, nbytes: int, free_list: Stream) -> Region:
+        memory = self._malloc(nbytes, free_list.handle)
+        return Region(self, memory.ptr, nbytes, memory)
+
+    def free_idle_slabs(self) -> None:
         self._memory_pools.free_idle(self.pool)
 
     def usage(self) -> Usage:
         reserved, used = self._calls.total_bytes(self.pool), self._calls.used_bytes(self.pool)
-        return Usage(reserved, used, limit=self.pool.get_limit() or None)
+        limit, by_others = self.pool.get_limit() or None, used - self.taken_bytes
+        return Usage(reserved, used, limit=limit, activity=by_others)
 
-    def renewed(self, limit: int | None) -> Source:
+    def follow(self, terms: Terms) -> Source:
         """CuPy is told the limit too, since it can keep to it before it grows."""
+        limit, before, self.terms = terms.limit, self.terms.limit, terms
+        if limit == before:
+            return self
         if self.pool.get_limit() != self._our_limit:
             self._users_limit = self.pool.get_limit()
         self._our_limit = min(filter(None, (self._users_limit, limit)), default=0)
@@ -108,7 +118,7 @@ class _CupySource(Source):
 
     def close(self) -> None:
         super().close()
-        self.renewed(None)
+        self.follow(self.terms._replace(limit=None))
         self._memory_pools.lose(self.pool)
 
     def _malloc(self, nbytes: int, free_list: int) -> Any:

@@ -49,7 +49,13 @@ def install(client: Any, pool: str = "auto", **options: Any) -> Any:
     """
     if not isinstance(pool, str):
         raise TypeError(f"each worker makes its own pool, so give its name, not {pool!r}")
-    if unknown := options.keys() - {"limit", "libraries", "stream_safe", "hold_limit"}:
+    if unknown := options.keys() - {
+        "limit",
+        "libraries",
+        "stream_safe",
+        "hold_limit",
+        "release_after",
+    }:
         raise TypeError(f"install() has no option {', '.join(sorted(unknown))}")
     if options.get("libraries") is not None:
         options["libraries"] = sorted(parse_libraries(options["libraries"]))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._clients import session, torch
+from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
-from bridges._cuda import captures
+from bridges._clients.torch import backend
+from bridges._cuda import api, captures
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._cuda.streams import LEGACY, Stream
-from bridges._engine.source import Region, Source, Usage
+from bridges._engine.source import Region, Source, Terms, Usage
 from bridges._policy.options import SourceKind
 from bridges._policy.pool import Pool
 
@@ -28,18 +29,24 @@ class DriverPool(Pool):
         super().__init__()
 
     def _source_kind(self) -> SourceKind:
-        return SourceKind("driver", _DriverSource, _draws_on)
+        return DRIVER
 
 
 def _draws_on(thing: object) -> bool:
-    views = "MemoryAsyncPool", "CudaAsyncViewMemoryResource"
-    return thing is StreamOrderedPool or type(thing).__name__ in views
+    """CuPy's asynchronous pool makes itself the device's. A view of RMM's may be of any pool."""
+    if type(thing).__name__ == "CudaAsyncViewMemoryResource":
+        view: Any = thing
+        api.start()
+        pools = (StreamOrderedPool(device).handle for device in range(api.device_count))
+        return int(view.pool_handle()) in map(int, pools)
+    return thing is StreamOrderedPool or type(thing).__name__ == "MemoryAsyncPool"
 
 
 class _DriverSource(Source):
     def __init__(self, device: int) -> None:
         super().__init__(device, "driver")
         self._pool = StreamOrderedPool(device)
+        self._pool.open_to_peers()
         self._rmm_view: Any = None
 
     def rmm_resource(self) -> Any:
@@ -77,19 +84,35 @@ class _DriverSource(Source):
     def trim(self) -> None:
         """The driver gives back only what was freed by work that has finished."""
         gpu = gpus[self.device]
-        gpu.synchronize(None if self.stream_safe and captures.may_fence() else gpu.stream.handle)
+        everything = self.terms.stream_safe and captures.may_fence()
+        gpu.synchronize(None if everything else gpu.stream.handle)
         self._pool.trim()
 
     def usage(self) -> Usage:
         figures = "RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH"
-        return Usage(*[self._pool.read(figure) for figure in figures])
+        reserved, used, most_used = [self._pool.read(figure) for figure in figures]
+        # The driver counts no allocations, so we can only see that the amount in use has moved.
+        return Usage(reserved, used, most_used, activity=(used - self.taken_bytes, most_used))
+
+    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
+        """The driver joins idle pages into whatever size is asked for."""
+        return True
 
     def restart_peak(self) -> None:
-        if not torch.uses_the_drivers_pool():  # Its `max_memory_allocated()` reads the same mark.
+        if backend.current() != backend.ASYNC:  # PyTorch's own peak would be read from this mark.
             self._pool.restart_peak()
+
+    def follow(self, terms: Terms) -> Source:
+        self.terms = terms
+        if terms.is_resting:
+            self._pool.stop_keeping()
+        else:
+            self._pool.keep_idle_memory()
+        return self
 
     def close(self) -> None:
         """This pool's memory outlives a reset of the device."""
+        self._pool.stop_keeping()
 
     def _uses_default_stream(self, nbytes: int) -> bool:
         """Whether to take or give a block on the default stream, where PyTorch and RMM work.
@@ -97,7 +120,10 @@ class _DriverSource(Source):
         The driver would sooner grow than wait for a free on another stream. For a block too large
         to hold, which costs a barrier anyway, we would sooner wait.
         """
-        return nbytes > self.hold_limit and captures.may_fence()
+        return nbytes > self.terms.hold_limit and captures.may_fence()
+
+
+DRIVER = SourceKind("driver", _DriverSource, _draws_on)
 
 
 class DriverNumbaManager(InstallingManager):

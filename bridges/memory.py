@@ -75,7 +75,7 @@ def free_async(ptr: int, stream: Any = None) -> None:
     """Free memory once the work now on `stream` is done; with stream safety on, on every stream."""
     ptr, stream = address(ptr, "ptr"), _stream(stream)
     block, taken_on = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
-    if not pool_of(block).source.stream_safe and stream.handle != taken_on.handle:
+    if not pool_of(block).source.terms.stream_safe and stream.handle != taken_on.handle:
         with gpus[block.device].current():
             gpus[block.device].link(stream.handle, taken_on.handle)
     block._drop()

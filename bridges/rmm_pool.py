@@ -7,12 +7,13 @@ from typing import Any
 
 from bridges._clients import libraries, session
 from bridges._clients.plugin import InstallingManager
-from bridges._cuda import api
+from bridges._cuda import api, presence
 from bridges._cuda.streams import Stream
-from bridges._engine.source import Region, Source, Usage
+from bridges._engine.source import Region, Source, Terms, Usage
 from bridges._leak import leak
 from bridges._policy.options import SourceKind
 from bridges._policy.pool import Pool
+from bridges._policy.slabs import SMALLEST_SHARE
 from bridges.errors import StateError
 
 __all__ = ["RmmNumbaManager", "RmmPool"]
@@ -40,7 +41,7 @@ class RmmPool(Pool):
         super().__init__()
 
     def _source_kind(self) -> SourceKind:
-        return SourceKind("rmm", self._open, self._draws_on)
+        return SourceKind("rmm", self._open, self._draws_on, self._is_users)
 
     def _open(self, device: int) -> Source:
         return _RmmSource(device, self._client, self._users_resource, None)
@@ -49,6 +50,9 @@ class RmmPool(Pool):
         if self._given is None:
             return isinstance(thing, self._mr.DeviceMemoryResource)
         return thing in self._client.chain(self._given)
+
+    def _is_users(self) -> bool:
+        return any(map(self._users_resource, range(presence.most_devices())))
 
     def _users_resource(self, device: int) -> Any:
         if self._given and (device == self._given_device or self._client.is_stateless(self._given)):
@@ -73,6 +77,7 @@ class _RmmSource(Source):
             )
         self._resource: Any = None
         self._base = 0  # The adaptor's top counters, whose peak can be restarted, count from here.
+        self._largest = 0  # Of our requests. The pool has a slab at least that large.
         self._build()
 
     def rmm_resource(self) -> Any:
@@ -89,7 +94,16 @@ class _RmmSource(Source):
             if "CUDA error" in str(error) and "out_of_memory" not in str(error):
                 raise StateError(f"RMM could not allocate: {error}") from None
             raise
+        self._largest = max(self._largest, nbytes)
         return Region(self, buffer.ptr, nbytes, buffer)
+
+    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
+        """Only an empty pool of our own can give its slabs back, so only there does this matter."""
+        if self._adopted is not None or self.usage().used:
+            return True
+        if idle_bytes // SMALLEST_SHARE > nbytes:
+            return False
+        return nbytes <= self._largest or nbytes < self.terms.large_bytes
 
     def trim(self) -> None:
         """RMM's pool cannot shrink, but one of our own can be replaced once it is empty."""
@@ -101,18 +115,23 @@ class _RmmSource(Source):
     def usage(self) -> Usage:
         counts = self._resource.allocation_counts
         used, most_used = self._base + counts.current_bytes, self._base + counts.peak_bytes
-        return Usage(self._reserved(used), used, most_used, self._limit)
+        return Usage(self._reserved(used), used, most_used, self._limit, 0, counts.total_count)
 
     def restart_peak(self) -> None:
         self._resource.pop_counters()
         self._base = self._resource.push_counters().current_bytes
 
-    def renewed(self, limit: int | None) -> Source:
+    def follow(self, terms: Terms) -> Source:
         """Neither the limit of RMM's adaptor nor what it draws on can be changed in place."""
-        if self._client.can_change_resource(self.device):
-            if limit != self._limit or self._users_resource(self.device) is not self._adopted:
-                return _RmmSource(self.device, self._client, self._users_resource, limit)
-        return self
+        self.terms = terms
+        if not self._client.can_change_resource(self.device):
+            return self
+        users = self._users_resource(self.device)
+        if terms.limit == self._limit and (users is self._adopted or terms.is_resting):
+            return self
+        return _RmmSource(self.device, self._client, self._users_resource, terms.limit).follow(
+            terms
+        )
 
     def close(self) -> None:
         super().close()
@@ -129,7 +148,7 @@ class _RmmSource(Source):
             resource = mr.PoolMemoryResource(resource, initial_pool_size=0)
         counted = mr.StatisticsResourceAdaptor(resource)
         self._base = counted.push_counters().current_bytes
-        self._resource = counted
+        self._resource, self._largest = counted, 0
 
     def _reserved(self, used: int) -> int | None:
         mr = self._rmm.mr

@@ -1,7 +1,7 @@
 """A run uses the GPU if there is one, and else the fake driver. Unmarked tests run on either."""
 
 import gc
-import importlib.util
+import importlib
 import os
 
 import pytest
@@ -78,10 +78,14 @@ def _libraries():
     import cupy  # noqa: F401
     import rmm  # noqa: F401
 
+    import tests.fake
     from tests import support
 
-    if support.MLIR and importlib.util.find_spec("torch"):
-        import torch  # noqa: F401  (the first compilation would, in whichever test that came)
+    if support.FAKE:
+        support.numba_cuda()
+        tests.fake.add_packages()
+    # Started here, so that "auto" does not depend on which test came first.
+    importlib.import_module("torch").cuda.init()
     support.numba_cuda().current_context()
     gc.collect()
     gc.freeze()  # so that the many collections in these tests are quick
@@ -129,7 +133,7 @@ def fake():
     return driver
 
 
-@pytest.fixture(params=["cupy", "rmm", "driver", "direct"])
+@pytest.fixture(params=["cupy", "rmm", "torch", "driver", "direct"])
 def pool(request):
     """Each kind of pool in turn, installed."""
     import bridges
@@ -137,7 +141,7 @@ def pool(request):
     return bridges.install(request.param)
 
 
-@pytest.fixture(params=["cupy", "rmm", "driver"])
+@pytest.fixture(params=["cupy", "rmm", "torch", "driver"])
 def caching_pool(request):
     import bridges
 

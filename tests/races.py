@@ -16,8 +16,7 @@ import numpy as np
 
 import bridges
 from bridges._engine.held import BATCH_BLOCKS
-from tests.support import KIB, MIB, address, numba_cuda
-from tests.support import allocate as allocate_plain
+from tests.support import KIB, MIB, address, allocate, numba_cuda
 
 SIZES = {"small": 16 * KIB, "large": 32 * MIB}
 HOLD_LIMIT = 16 * MIB
@@ -37,14 +36,6 @@ def delay(stream, ns, gate=0):
 
     stream = cupy.cuda.Stream.from_external(stream) if stream else cupy.cuda.Stream.null
     cupy.RawKernel(DELAY, "delay")((1,), (1,), (np.int64(ns), np.uint64(gate)), stream=stream)
-
-
-def allocate(library, nbytes):
-    if library == "torch":
-        import torch
-
-        return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-    return allocate_plain(library, nbytes)
 
 
 def trial(cuda, write, gate, frees, allocates, nbytes, writer, filler):

@@ -120,7 +120,7 @@ def soak(name, count, safe):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--allocations", type=int, default=1_040_000, help="over all pools")
+    parser.add_argument("--allocations", type=int, default=1_104_000, help="over all pools")
     parser.add_argument("--unsafe", action="store_true", help="the twin, which should fail")
     arguments = parser.parse_args()
     # The direct pool waits for the device at every free, so it gets a small share.

@@ -15,8 +15,8 @@ from bridges._policy.pool import state_of
 
 ROOT = Path(__file__).parent.parent
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-POOLS = ("cupy", "rmm", "driver", "direct")
-CACHING_POOLS = POOLS[:3]
+POOLS = ("cupy", "rmm", "torch", "driver", "direct")
+CACHING_POOLS = POOLS[:-1]
 FAKE = os.environ.get("BRIDGES_TEST_DRIVER") == "fake"
 COMPILED = not engine.__file__.endswith(".py")
 MLIR = os.environ.get("BRIDGES_TEST_NUMBA") == "mlir"
@@ -42,6 +42,8 @@ def run(*arguments, env=None, cwd=None, timeout=240):
 def script(code, **env):
     """Run `code` on this process's kind of driver. It must exit with 0 and a silent stderr."""
     code = textwrap.dedent(code).replace("from numba import cuda", IMPORT_CUDA)
+    if FAKE and "numba_cuda_mlir" not in code:  # That would take the stand-in for the real one.
+        code = f"tests.fake.add_packages()\n{code}"
     quiet = {"NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS": "0"}
     done = run("-c", f"{ACTIVATE}\n{code}", env=quiet | env)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
@@ -56,6 +58,9 @@ def allocate(library, nbytes):
         return bridges.device_array(nbytes, np.uint8)
     if library == "cupy":
         return importlib.import_module("cupy").ndarray(nbytes, np.uint8)
+    if library == "torch":
+        torch = importlib.import_module("torch")
+        return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
     if library == "rmm":
         rmm = importlib.import_module("rmm")
         return rmm.DeviceBuffer(size=nbytes, mr=rmm.mr.get_current_device_resource())

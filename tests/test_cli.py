@@ -81,15 +81,13 @@ def test_run_asks_for_the_pools_package_first(folder):
 
 def test_run_starts_cuda_late_and_waits_for_threads(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import os, sys, threading, time\n"
-        "assert not sys.modules['bridges._cuda.api'].device_count\n"
-        "import cupy\n"
-        "os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n"
+        "import sys, threading, time, cupy\n"
+        "assert not sys.modules['bridges._cuda.api'].is_started()\n"
         "threading.Thread(target=lambda: (time.sleep(0.3), cupy.empty(1 << 20, 'u1'))).start()\n"
         "sys.stdout.close()\n"
     )
     done = command("run", "job.py", cwd=tmp_path)
-    assert done.returncode == 0 and "Peak: 1.0 MiB" in done.stderr and "too late" in done.stderr
+    assert done.returncode == 0 and "Peak: 1.0 MiB" in done.stderr
 
 
 @pytest.mark.fake
@@ -143,7 +141,7 @@ def test_the_doctor_sees_that_cupy_has_left():
 @pytest.mark.gpu
 def test_the_doctor_makes_a_round_trip_on_each_pool():
     done = command("doctor")
-    assert done.returncode == 0 and done.stdout.count("round trip through Numba and CuPy") == 4, (
+    assert done.returncode == 0 and done.stdout.count("round trip through Numba and CuPy") == 5, (
         done
     )
 

@@ -198,12 +198,11 @@ def test_the_error_says_when_a_pause_is_the_cause(pool, cuda):
             allocate("numba", 200 * MIB)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cupy", "rmm"])
 def test_the_error_says_when_fragmentation_is_the_cause(name):
     bridges.install(name, limit=LIMIT, hold_limit=0)
     allocate("numba", 300 * MIB)
-    pieces = [allocate("numba", 30 * MIB) for _ in range(10)]
+    pieces = [allocate("numba", 50 * MIB) for _ in range(6)]
     del pieces[::2]
     with pytest.raises(bridges.OutOfMemoryError, match="fragmentation") as caught:
         allocate("numba", 100 * MIB)

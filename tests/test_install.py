@@ -107,9 +107,9 @@ def test_libraries_picks_which_to_attach(names):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"pool": "cuppy"}, ValueError, '"auto", "cupy", "rmm", "driver", "direct"'),
+        ({"pool": "cuppy"}, ValueError, '"auto", "cupy", "rmm", "torch", "driver", "direct"'),
         ({"pool": bridges.CupyPool}, TypeError, "or a Pool"),
-        ({"libraries": ["jax"]}, ValueError, "numba, numba-cuda-mlir, cupy"),
+        ({"libraries": ["tensorflow"]}, ValueError, "numba, numba-cuda-mlir, cupy"),
         ({"libraries": [np]}, TypeError, "by name"),
         ({"stream_safe": "no"}, TypeError, "True or False"),
         ({"hold_limit": -1}, ValueError, "hold_limit"),
@@ -172,7 +172,7 @@ def test_every_library_has_a_record():
         for step in (bridges.trim, lambda: bridges.install("driver", libraries=[])):
             step()
             records = bridges.snapshot().libraries
-            assert len(records) == 6 and records["torch"].reason == "not imported", records
+            assert len(records) == 7 and records["torch"].reason == "not imported", records
     """)
 
 

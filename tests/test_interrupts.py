@@ -18,18 +18,17 @@ from tests.support import KIB, LIBRARIES, MIB, POOLS, allocate, churn, script
 @pytest.mark.parametrize("name", POOLS)
 def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
     script(f"""
-        import gc, random, signal, time, bridges, cupy, rmm
+        import gc, random, signal, time, traceback, bridges, cupy, rmm
         from numba import cuda
         from tests.support import MIB, allocate
         cuda.current_context()
         bridges.install({name!r}, hold_limit="4MiB")
 
         def interrupt(number, frame):
-            while frame.f_code is interrupt.__code__:
-                frame = frame.f_back
+            modules = (each.f_globals["__name__"] for each, _ in traceback.walk_stack(frame))
             # What the fake stands for is compiled, so no handler can run inside it.
-            if fake and frame.f_globals["__name__"].startswith(("tests.fake", "cuda.bindings")):
-                signal.setitimer(signal.ITIMER_REAL, 0.00002)
+            if fake and any(name.startswith(("tests.fake", "torch")) for name in modules):
+                signal.setitimer(signal.ITIMER_REAL, 0.0001)
             else:
                 raise KeyboardInterrupt
 

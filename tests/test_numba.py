@@ -10,7 +10,7 @@ import bridges
 from tests.support import MIB, POOLS, address, allocate, engine_of, script
 
 
-@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("name", [name for name in POOLS if name != "torch"])
 @pytest.mark.parametrize("way", ["variable", "set first", "set late"])
 def test_the_other_ways_in(name, way):
     manager = f"bridges.{name}_pool.{name.capitalize()}NumbaManager"

@@ -14,11 +14,11 @@ SIGNATURES = {
     "bridges": {
         "install": (
             "(pool='auto', *, limit=<unchanged>, libraries=<unchanged>, stream_safe=<unchanged>, "
-            "hold_limit=<unchanged>)"
+            "hold_limit=<unchanged>, release_after=<unchanged>)"
         ),
         "uninstall": "()",
         "current_pool": "()",
-        "trim": "()",
+        "trim": "(keep=0)",
         "snapshot": "(device=None)",
         "track": "()",
         "holders": "()",
@@ -33,6 +33,7 @@ SIGNATURES = {
         "Pool": "()",
         "CupyPool": "(pool=None)",
         "RmmPool": "(resource=None)",
+        "TorchPool": "()",
         "DriverPool": "()",
         "DirectPool": "()",
         **dict.fromkeys(["Block", "Snapshot", "BridgesError", "OutOfMemoryError"]),
@@ -40,6 +41,7 @@ SIGNATURES = {
     "bridges.errors": dict.fromkeys(["BridgesError", "OutOfMemoryError"]),
     "bridges.cupy_pool": {"CupyPool": "(pool=None)", "CupyNumbaManager": "(*, context)"},
     "bridges.rmm_pool": {"RmmPool": "(resource=None)", "RmmNumbaManager": "(*, context)"},
+    "bridges.torch_pool": {"TorchPool": "()"},
     "bridges.driver_pool": {"DriverPool": "()", "DriverNumbaManager": "(*, context)"},
     "bridges.direct_pool": {"DirectPool": "()", "DirectNumbaManager": "(*, context)"},
     "bridges.memory": {
@@ -64,7 +66,7 @@ SIGNATURES = {
 }
 MEMBERS = {
     bridges.Pool: "allocate(self, nbytes, *, stream=None); on_out_of_memory(self, callback); "
-    "snapshot(self, device=None); trim(self)",
+    "remove_callback(self, callback); snapshot(self, device=None); trim(self, keep=0)",
     bridges.Block: "device; library; nbytes; ptr; release(self)",
     bridges.OutOfMemoryError: "card_free_bytes; cause; held_bytes; limit_bytes; live_bytes; "
     "nbytes; reserved_bytes",
@@ -75,7 +77,7 @@ MEMBERS = {
 }
 FIELDS = {
     bridges.Snapshot: "pool device live_bytes held_bytes reserved_bytes peak_bytes blocks "
-    "libraries native_bytes limit_bytes card_free_bytes card_total_bytes nrt",
+    "libraries native_bytes limit_bytes card_free_bytes card_total_bytes nrt source",
     snapshot.LibraryRecord: "shared stream_safe recovers reason",
     snapshot.BlockRecord: "ptr nbytes library serial line",
     snapshot.HeapStats: "alloc free mi_alloc mi_free",

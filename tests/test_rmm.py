@@ -183,3 +183,31 @@ def test_rmms_log_is_complete_at_exit(tmp_path):
         array = cupy.empty(12345, "u1")
     """)
     assert ",12345," in (tmp_path / "log.dev0.csv").read_text()
+
+
+@pytest.mark.parametrize("name", ["auto", "cupy"])
+def test_cudf_pandas_started_after_install_keeps_its_managed_memory(tmp_path, name):
+    (tmp_path / "cudf").mkdir()
+    (tmp_path / "cudf" / "__init__.py").touch()
+    (tmp_path / "cudf" / "pandas.py").write_text(
+        "from rmm import mr\n"
+        "def install():\n"
+        "    if isinstance(mr.get_current_device_resource(), mr.CudaMemoryResource):\n"
+        "        mr.set_current_device_resource(mr.ManagedMemoryResource())\n"
+    )
+    script(f"""
+        import contextlib, sys, pytest, bridges, rmm
+        from bridges._cuda import memory
+        from numba import cuda
+        from tests.support import allocate
+        cuda.current_context()
+        sys.path.insert(0, {str(tmp_path)!r})
+        bridges.install({name!r}).snapshot()
+        import cudf.pandas
+        told = pytest.warns(RuntimeWarning, match="rmm is not on the shared pool")
+        with told if {name == "cupy"} else contextlib.nullcontext():
+            cudf.pandas.install()
+        buffer = allocate("rmm", 100)
+        assert bridges.snapshot().libraries["rmm"].shared == {name == "auto"}
+        assert memory.locate(buffer.ptr).host_visible
+    """)

@@ -20,7 +20,7 @@ def load(name):
 
 def test_a_snapshot_opens_whole():
     old = load("snapshot")
-    assert type(old) is bridges.Snapshot and (old.pool, old.device) == ("rmm", 0)
+    assert type(old) is bridges.Snapshot and (old.pool, old.source, old.device) == ("rmm", "rmm", 0)
     assert (old.live_bytes, old.native_bytes, old.held_bytes) == (7 * MIB, 4 * MIB, 1000)
     assert (old.reserved_bytes, old.peak_bytes) == (7 * MIB + 1000, 7 * MIB + 1000)
     assert (old.limit_bytes, old.card_total_bytes) == (64 * MIB, 2048 * MIB)

@@ -1,132 +1,326 @@
-"""PyTorch joins the driver's pool natively, and otherwise keeps a cache that we empty."""
+"""Under "auto", new blocks come from PyTorch's allocator once PyTorch has started CUDA."""
 
-import os
-import sys
-
+import cupy
 import pytest
+import rmm
 
 import bridges
-from tests.support import script
+from tests.support import FAKE, MIB, address, allocate, contents, fill, script
 
-NAME = "PYTORCH_CUDA_ALLOC_CONF"
+START = """
+    import pytest, bridges, cupy
+    from numba import cuda
+    from tests.support import MIB, address, allocate, contents, fill
+"""
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
+@pytest.mark.parametrize("first_import", ["cupy", "rmm", "sys; sys.modules['cupy'] = None"])
+def test_the_same_pool_moves_to_pytorch_when_that_starts_cuda(first_import):
+    script(f"""
+        import os, bridges, {first_import}
+        from tests.support import MIB, allocate, contents, fill
+        pool = bridges.install(limit="1GiB")
+        pool.on_out_of_memory(print)
+        old, dropped = allocate("numba", 3 * MIB), allocate("numba", 200 * MIB)
+        fill(old, 7, 3 * MIB)
+        del dropped
+        before, kind, allocations = bridges.snapshot(), type(pool), pool.allocations
+        import torch
+        assert bridges.snapshot().source == before.source == before.pool
+        assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+        assert torch.cuda.get_allocator_backend() == "native"
+
+        tensor = allocate("torch", 5 * MIB)
+        new, now = allocate("numba", 4 * MIB), bridges.snapshot()
+        assert bridges.current_pool() is pool and type(pool) is kind
+        assert pool.allocations is allocations and len(allocations) == 2
+        assert (now.pool, now.source, now.limit_bytes) == (before.pool, "torch", 1024 * MIB)
+        assert (now.live_bytes, now.native_bytes) == (7 * MIB, 0) and now.libraries["torch"].shared
+        assert now.reserved_bytes < 64 * MIB or before.pool == "rmm", "the old source stays full"
+        assert torch.cuda.memory_allocated() == 9 * MIB and "drawing on torch" in str(now)
+        assert contents(old, 3 * MIB) == {{7}}
+        pool.remove_callback(print)
+        del old, new
+        bridges.trim()
+        assert bridges.snapshot().reserved_bytes == 0
+    """)
+
+
+@pytest.mark.parametrize("first", ["torch", "numba", "cupy", "rmm"])
+def test_a_tensor_and_an_array_reuse_each_others_memory(torch, cuda, first):
+    bridges.install(hold_limit="16MiB")
+    allocate(first, 200 * MIB)
+    cuda.synchronize()
+    reserved = torch.cuda.memory_reserved()
+    for library in ("torch", "numba", "torch", "cupy", "rmm", "cuda.core"):
+        allocate(library, 200 * MIB)
+    assert torch.cuda.memory_reserved() == reserved >= 200 * MIB
+
+
+def test_a_freed_tensor_is_ready_on_every_stream(fake):
+    bridges.install()
+    allocate("numba", MIB)
+    ptr = address(allocate("torch", 100 * MIB))
+    fake.run(ptr, 100 * MIB)
+    assert address(allocate("numba", 100 * MIB)) == ptr and not fake.races(ptr, 100 * MIB)
+
+
+def test_a_freed_array_is_safe_from_the_next_tensor(fake):
+    bridges.install(hold_limit="16MiB")
+    ptr = address(array := allocate("numba", 100 * MIB))
+    fake.run(ptr, 100 * MIB, fake.new_stream(non_blocking=True))
+    del array
+    assert address(allocate("torch", 100 * MIB)) == ptr and not fake.races(ptr, 100 * MIB)
+
+
+def test_tensors_count_in_no_limit_and_no_figure():
+    default = cupy.get_default_memory_pool()
+    bridges.install(limit="100MiB")
+    tensor, array = allocate("torch", 200 * MIB), allocate("cupy", 60 * MIB)
+    now = bridges.snapshot()
+    assert (now.source, now.live_bytes, now.native_bytes) == ("torch", 60 * MIB, 0)
+    del tensor
+    assert default.used_bytes() == 60 * MIB and bridges.snapshot().reserved_bytes <= 100 * MIB
+    with pytest.raises(MemoryError, match="pass the limit"):
+        allocate("numba", 60 * MIB)
+    bridges.install(limit=None)
+    default.set_limit(size=90 * MIB)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit 90.0 MiB"):
+        allocate("cupy", 60 * MIB)
+    assert address(array)
+
+
+def test_an_ipc_handle_still_works(cuda):
+    bridges.install()
+    array = cuda.device_array(100)
+    whole, piece = (part.get_ipc_handle()._ipc_handle for part in (array, array[10:]))
+    assert (bridges.snapshot().source, piece.offset - whole.offset) == ("torch", 80)
+
+
+def set_up_an_rmm_pool():
+    rmm.mr.set_current_device_resource(
+        rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), initial_pool_size=0)
+    )
 
 
 @pytest.mark.parametrize(
-    ("pool", "theirs", "expected"),
+    ("steps", "why"),
     [
-        ("driver", None, "backend:cudaMallocAsync"),
-        (
-            "driver",
-            "pinned_num_register_threads:2",
-            "pinned_num_register_threads:2,backend:cudaMallocAsync",
-        ),
-        ("driver", "backend:native", "backend:native"),
-        ("driver", "expandable_segments:True", "expandable_segments:True"),
-        ("cupy", None, None),
+        (lambda: bridges.install("cupy"), "you chose the cupy pool"),
+        (lambda: (bridges.install(), bridges.install("rmm")), "you chose the rmm pool"),
+        (lambda: (bridges.install("direct"), bridges.install()), "you chose the direct pool"),
+        (lambda: bridges.install(bridges.CupyPool()), "you chose the cupy pool"),
+        (lambda: (set_up_an_rmm_pool(), bridges.install()), "memory that you set up"),
+        (lambda: (bridges.install(), rmm.reinitialize(managed_memory=True)), "that you set up"),
     ],
 )
-def test_the_backend_is_asked_for_unless_the_user_chose_one(monkeypatch, pool, theirs, expected):
-    monkeypatch.delitem(sys.modules, "torch", raising=False)  # numba-cuda-mlir imports it
-    monkeypatch.setenv(NAME, theirs) if theirs else monkeypatch.delenv(NAME, raising=False)
-    bridges.install(pool)
-    assert os.environ.get(NAME) == expected
+def test_auto_stays_with_a_source_that_the_user_chose(torch, steps, why):
+    steps()
+    array, now = allocate("numba", MIB), bridges.snapshot()
+    record = now.libraries["torch"]
+    assert now.source == now.pool and torch.cuda.memory_allocated() < array.size
+    assert not record.shared and why in record.reason and 'install("torch")' in record.reason
+
+
+def test_leaving_torch_out_moves_the_pool_back_and_uninstalling_does_too(torch):
+    pool = bridges.install()
+    old = allocate("numba", MIB)
+    fill(old, 3, MIB)
+    bridges.install(libraries=["numba", "cupy"])
+    assert bridges.snapshot().source == "rmm" and contents(old, MIB) == {3}
+    bridges.install(libraries=None)
+    assert bridges.snapshot().source == "torch"
     bridges.uninstall()
-    assert os.environ.get(NAME) == theirs
+    del old
+    assert pool.snapshot().source == "rmm" and torch.cuda.memory_allocated() < MIB
 
 
-@pytest.mark.gpu
-@pytest.mark.alone  # cudnn.benchmark tries to allocate all that is free
-def test_on_the_drivers_pool_pytorch_shares_and_keeps_its_features():
-    script(f"""
-        import os, bridges
-        bridges.install("driver")
-        import torch, cupy
-        from tests.races import delay
-        assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-        assert {NAME!r} not in os.environ
-        tensor = torch.ones(1 << 28, device="cuda")
-        now = bridges.snapshot()
-        assert now.libraries["torch"].shared and now.live_bytes == now.native_bytes == 1 << 30
-        assert torch.cuda.memory_allocated() >= 1 << 30
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_with_expandable_segments_auto_keeps_ipc_and_a_named_pool_shares(when):
+    turn_on = (
+        "torch._C.state.expandable = True"
+        if FAKE
+        else 'torch._C._accelerator_setAllocatorSettings("expandable_segments:True")'
+    )
+    script(
+        START
+        + f"""
+    import torch
+    bridges.install()
+    torch.cuda.init()
+    {turn_on if when == "after" else ""}
+    array, now = allocate("numba", 30 * MIB), bridges.snapshot()
+    assert array.get_ipc_handle() and now.source == "cupy", now
+    assert "expandable" in now.libraries["torch"].reason and 'install("torch")' in str(now)
+    bridges.install("torch")
+    array = allocate("numba", 30 * MIB)
+    assert bridges.snapshot().source == "torch" and torch.cuda.memory_allocated() == 30 * MIB
+    with pytest.raises(RuntimeError, match="expandable segments"):
+        array.get_ipc_handle()
+    """,
+        **{"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if when == "before" else {},
+    )
+
+
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_nothing_of_ours_lands_in_a_private_pool(torch, name):
+    bridges.install(name, hold_limit="1MiB")
+    earlier, private = allocate("cupy", 200 * MIB), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(private):
+        array = allocate("cupy", 4 * MIB)
+        assert bridges.snapshot().source == {"auto": "rmm", "torch": "driver"}[name]
+        del earlier
+        bridges.trim()  # PyTorch asserts that its cache is not emptied here.
+        tensor = allocate("torch", 2 * MIB)
+        before = torch.cuda.memory_allocated()
+        bridges.to_cupy(tensor)
         del tensor
-        array = cupy.ones(1 << 28, "f4")
-        assert bridges.snapshot().reserved_bytes < 3 << 29
-
-        side = torch.cuda.Stream()
-        for _ in range(2):  # record_stream; the first pass loads the kernels
-            tensor = torch.ones(1 << 20, device="cuda")
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                torch.cuda._sleep(100_000_000)
-                copy = tensor + 0
-            tensor.record_stream(side)
-            del tensor
-            others = [torch.zeros(1 << 20, device="cuda") for _ in range(4)]
-            torch.cuda.synchronize()
-            assert copy.min() == 1
-
-        torch.backends.cudnn.benchmark = True
-        image = torch.ones(1, 3, 16, 16, device="cuda")
-        assert torch.nn.functional.conv2d(image, torch.ones(1, 3, 3, 3, device="cuda")).min() == 27
-    """)
+        assert torch.cuda.memory_allocated() == before - 2 * MIB, "we kept one of its tensors"
+    slabs = [slab for slab in torch.cuda.memory_snapshot() if any(slab["segment_pool_id"])]
+    assert slabs and not any(0 <= address(array) - s["address"] < s["total_size"] for s in slabs)
+    assert bridges.snapshot().source == "torch"
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["driver", "cupy"])
-def test_a_pytorch_capture_needs_no_defer_cleanup(name):
-    script(f"""
-        import bridges
-        bridges.install({name!r}, hold_limit="1MiB")
-        import torch, cupy
-        x, unrelated = torch.ones(1000, device="cuda"), [cupy.empty(1 << 20) for _ in range(3)]
-        graph, y = torch.cuda.CUDAGraph(), torch.empty_like(x)
-        with torch.cuda.graph(graph):
-            y.copy_(x * 2)
-            unrelated.clear()
-            grown = cupy.empty(1 << 24)
-            y += 1
-        x.fill_(5)
-        graph.replay()
-        assert y.tolist() == [11] * 1000
-    """)
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_pytorchs_memory_fraction_binds_only_a_pool_that_was_named(name):
+    script(
+        START
+        + f"""
+    import torch
+    bridges.install({name!r})
+    torch.cuda.init()
+    torch.cuda.set_per_process_memory_fraction(100 * MIB / bridges.snapshot().card_total_bytes)
+    small = allocate("cupy", 30 * MIB)
+    assert torch.cuda.memory_allocated() == 30 * MIB
+    if {name == "auto"}:
+        large = allocate("cupy", 200 * MIB)
+        assert bridges.snapshot().live_bytes == 230 * MIB
+    else:
+        with pytest.raises(bridges.OutOfMemoryError):
+            allocate("cupy", 200 * MIB)
+    """
+    )
 
 
-@pytest.mark.gpu
-def test_imported_too_early_it_keeps_its_cache_and_tensors_convert():
-    script("""
-        import torch, pytest, bridges
-        from numba import cuda
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_after_close_blocks_no_longer_come_from_pytorchs_stale_cache(name):
+    script(
+        START
+        + f"""
+    import torch
+    cuda.current_context()
+    bridges.install({name!r})
+    torch.cuda.init()
+    old = [allocate("numba", MIB // 4) for _ in range(3)]
+    del old[0]
+    cuda.close()
+    new = [allocate("numba", MIB // 4) for _ in range(8)]
+    del old
+    bridges.trim()
+    for value, array in enumerate(new):
+        fill(array, value, 4096)
+    assert [contents(array, 4096) for array in new] == [{{value}} for value in range(8)]
+    now = bridges.snapshot()
+    assert now.source != "torch" and "cuda.close()" in now.libraries["torch"].reason
+    """
+    )
+
+
+def test_an_array_from_before_pytorch_started_goes_back_to_the_card_as_it_is_freed():
+    script(
+        START
+        + """
+    bridges.install(hold_limit="16MiB")
+    array = allocate("numba", 200 * MIB)
+    allocate("torch", 1)
+    assert bridges.snapshot().reserved_bytes == 200 * MIB
+    cuda.synchronize()
+    del array
+    assert bridges.snapshot().reserved_bytes == 0
+    """
+    )
+
+
+def test_emptying_pytorchs_cache_also_gives_up_what_we_hold(torch):
+    bridges.install()
+    allocate("cupy", 4 * MIB)
+    assert bridges.snapshot().held_bytes == 4 * MIB
+    torch.cuda.empty_cache()
+    assert bridges.snapshot().held_bytes == 0
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_cupy_put_on_pytorch_by_hand_is_taken_over_by_the_torch_pool(torch, pooled):
+    def by_hand(nbytes):
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, 0)
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+    theirs = cupy.cuda.MemoryPool(by_hand).malloc if pooled else by_hand
+    if pooled and FAKE:
+        theirs.__self__.allocator = by_hand  # The real one has it in a field.
+    cupy.cuda.set_allocator(theirs)
+    with pytest.raises(RuntimeError, match=r'Use install\("torch"\)'):
         bridges.install("driver")
-        record = bridges.snapshot().libraries["torch"]
-        assert not record.shared and "own cache" in record.reason
-        with pytest.raises(RuntimeError, match="before importing torch"):
-            bridges.install(libraries=["numba", "PyTorch"])
-        tensor = torch.arange(12.0, device="cuda").reshape(3, 4)
-        assert bridges.to_cupy(tensor.T).tolist() == tensor.T.tolist()
-        assert bridges.to_numba(tensor).copy_to_host().tolist() == tensor.tolist()
-        assert bridges.to_numba(tensor[1, 1]).shape == () and bridges.to_numba(tensor[:0]).size == 0
-        back = torch.as_tensor(bridges.to_numba(tensor), device="cuda")
-        assert back.data_ptr() == tensor.data_ptr()
-        with pytest.raises(TypeError, match="not a GPU array"):
-            bridges.to_numba(torch.ones(3))
-        assert ("tensor", 48, "torch") in [(h.name, h.nbytes, h.library) for h in bridges.holders()]
-    """)
+    bridges.install("torch")
+    array = allocate("cupy", MIB)
+    assert list(bridges.current_pool().allocations) == [address(array)]
+    bridges.uninstall()
+    assert cupy.cuda.get_allocator() == theirs
 
 
-@pytest.mark.gpu
+def test_the_torch_pool_names_the_remedy_for_another_backend():
+    script(
+        """
+        import pytest, bridges
+        with pytest.raises(RuntimeError, match='cudaMallocAsync.*install."driver".'):
+            bridges.install("torch")
+        assert bridges.current_pool() is None
+        """,
+        PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync",
+    )
+
+
+def test_if_routing_cannot_be_seen_auto_does_not_move():
+    script(
+        START
+        + """
+    import torch
+    del torch._C._cuda_endAllocateToPool
+    bridges.install()
+    torch.cuda.init()
+    now = bridges.snapshot()
+    assert now.source == "cupy" and "_cuda_endAllocateToPool" in now.libraries["torch"].reason
+    """
+    )
+
+
 @pytest.mark.alone
-@pytest.mark.parametrize(
-    ("name", "stages"), [("driver", "torch cupy numba torch"), ("cupy", "torch numba")]
-)
-def test_stages_of_60_percent_of_the_card_finish(name, stages):
-    script(f"""
-        import bridges
-        bridges.install({name!r})
-        from tests.races import allocate
-        from tests.support import fill
-        nbytes = int(bridges.snapshot().card_total_bytes * 0.6)
-        for library in {stages.split()} * 2 if {name == "driver"} else {stages.split()}:
-            array = allocate(library, nbytes)
-            fill(array, 1, nbytes)
-            del array
-    """)
+@pytest.mark.parametrize("pieces", [1, 512])
+@pytest.mark.parametrize("started", ["first", "later"])
+def test_libraries_take_turns_with_60_percent_of_the_card(started, pieces):
+    script(
+        START
+        + f"""
+    import itertools, rmm, torch
+    if {started == "first"}:
+        torch.cuda.init()
+    bridges.install()
+    nbytes = int(bridges.snapshot().card_total_bytes * 0.6) >> 20 << 20
+    orders = itertools.permutations(["numba", "cupy", "rmm", "torch"])
+    turns = ["numba", "torch", "numba", "cupy", "torch", "cupy", "rmm", "torch", "rmm", "numba"]
+    turns += [name for order in orders for name in order] * {pieces == 1}
+    for number, library in enumerate(turns):
+        count = {pieces} if number % 2 == 0 else 1
+        arrays = [allocate(library, nbytes // count) for _ in range(count)]
+        bridges.memory.memset_async(address(arrays[-1]), 1, 4096)
+        del arrays
+    """
+    )

@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", help="check the driver, the packages and every pool")
 
     run = commands.add_parser("run", help="run an unchanged script on the pool", allow_abbrev=False)
-    run.add_argument("--pool", default="auto", help="auto, cupy, rmm, driver or direct")
+    run.add_argument("--pool", default="auto", help="auto, cupy, rmm, torch, driver or direct")
     run.add_argument("--limit", help='the most that the pool may take: "8GiB", "80%%"')
     run.add_argument("--report", metavar="OUT.html", help="also write a report, as one file")
     run.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")

@@ -13,29 +13,18 @@ from pathlib import Path
 import wrapt
 
 from bridges import _install
-from bridges._clients import session, torch
+from bridges._clients import session
 from bridges._clients.libraries import LIBRARIES, plain
 from bridges._insight import plot, tables
 from bridges._insight.tracking import Tracker, track
-from bridges._policy.pool import state_of
 from bridges._reports import html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
-from bridges.driver_pool import DriverPool
 from bridges.errors import BridgesError, DriverError
-
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
-_TOO_LATE = (
-    f"The script changed {_VISIBLE} after it had imported a GPU library. Under bridges run that is "
-    "too late for this process: set it before the imports, or outside the script."
-)
 
 
 class _Session:
-    """Installs when the script first imports a GPU library, so that what it does first still works.
-
-    Choosing devices through the environment is one such thing, and forking is another.
-    """
+    """Installs when the script first imports a GPU library, so that "auto" sees which that is."""
 
     def __init__(self, pool: str, limit: str | None) -> None:
         _install.checked_options(pool, limit)
@@ -43,17 +32,16 @@ class _Session:
             raise ValueError(f"--pool {pool} needs a package: pip install {library.pip_name}")
         self._pool, self._limit = pool, limit
         self.tracker: Tracker | None = None
-        self.visible_devices: str | None = None
         self._begun = False
         session.watch()
         if plain(pool) == "driver":
-            torch.prepare(state_of(DriverPool()))
+            self._begin(None)  # PyTorch shares this pool only if it is installed before the import.
         for library in LIBRARIES.values():
             wrapt.register_post_import_hook(self._begin, library.module)
 
     def _begin(self, _: object) -> None:
         if not self._begun:
-            self._begun, self.visible_devices = True, os.environ.get(_VISIBLE)
+            self._begun = True
             try:
                 _install.install(self._pool, limit=self._limit)
             except BridgesError as error:  # the script might take it for a failure of its import
@@ -96,8 +84,6 @@ def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
         with contextlib.suppress(DriverError):  # after a kernel's fault, only the trace is left
             parts += [table for now in _install.snapshots() for table in snapshot_tables(now)]
         parts += tables.trace(trace)
-        if os.environ.get(_VISIBLE) != bridge.visible_devices:
-            parts.append(Table(_TOO_LATE))
         picture = plot.as_html(trace) if report else ""
     _say(f"\n{text.render(parts)}")
     if report:

@@ -38,6 +38,7 @@ LIBRARIES = {
     # cuda.core renames itself as it loads, which hides it from hooks. It imports `texture` last.
     "cuda.core": Library("cuda.core.texture", "cuda.core", "cuda-core"),
     "torch": Library("torch", "torch", "torch", "pytorch"),
+    "jax": Library("jax", "jax", '"jax[cuda13]"'),
 }
 
 

@@ -45,9 +45,13 @@ def _client_class(name: str) -> type[Client]:
 
         return CoreClient
     if name == "torch":
-        from bridges._clients.torch import TorchClient
+        from bridges._clients.torch.client import TorchClient
 
         return TorchClient
+    if name == "jax":
+        from bridges._clients.jax import JaxClient
+
+        return JaxClient
     from bridges._clients.numba.client import NumbaClient
 
     return NumbaClient

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import rmm
+import wrapt
 
 from bridges._clients import patches
 from bridges._clients.by_address import ByAddress
-from bridges._cuda import api
+from bridges._cuda import api, presence
 from bridges._interrupts import is_interrupt, raise_later
 from bridges._leak import leak
 from bridges._policy.client import Client, clients, outside, through_us
@@ -111,6 +112,7 @@ class RmmClient(Client):
         with patches.feature(self, "following rmm.reinitialize()"):
             # RMM's own hook would be called before the new resources exist.
             patches.wrap(rmm.rmm, "_initialize", self._reinitialize)
+        wrapt.register_post_import_hook(self._watch_cudf_pandas, "cudf.pandas")
         atexit.register(self.detach)  # RMM flushes only a log that it finds on top.
 
     def wrapped(self, device: int) -> bool:
@@ -130,9 +132,10 @@ class RmmClient(Client):
         return {d: mr for d, mr in theirs.items() if mr is not None and not pool.draws_on(mr)}
 
     def _unwrapped(self) -> list[int]:
-        return [device for device in range(api.device_count) if not self.wrapped(device)]
+        return [device for device in range(presence.most_devices()) if not self.wrapped(device)]
 
     def attach(self, pool: PoolState) -> None:
+        pool.choose_source()  # The user may have given RMM a resource that the pool can adopt.
         for device, theirs in self._dropped_by(pool).items():
             raise StateError(
                 f"RMM's resource on GPU {device} was set to a {type(theirs).__name__}, which "
@@ -148,7 +151,7 @@ class RmmClient(Client):
                 self.before[device] = current
                 self._use_callback(pool, device)
             # Going native makes a context, so on a device that has none it waits for first use.
-            if api.device_count == 1 or api.has_context(device):
+            if api.is_started() and (api.device_count == 1 or api.has_context(device)):
                 with pool.on(device).working():
                     self.serve(pool.on(device))  # `join` would, but the limit is checked next.
         for device_pool in pool.opened():
@@ -196,7 +199,7 @@ class RmmClient(Client):
             return
         if not is_ours(rmm.mr.get_per_device_resource(device)):
             return
-        pool.renew_source()
+        pool.follow_terms()
         native = _native_resource(pool)
         if native is None:
             self._use_callback(state, device)
@@ -224,8 +227,18 @@ class RmmClient(Client):
         rmm.mr.set_per_device_resource(device, resource)
         self.ours[device] = resource
 
+    def _watch_cudf_pandas(self, module: Any) -> None:
+        with patches.feature(self, "leaving cudf.pandas its managed memory"):
+            patches.wrap(module, "install", self._start_cudf_pandas)
+
+    def _start_cudf_pandas(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """It sets up managed memory only over RMM's default resource, so ours steps aside."""
+        if self.pool is not None:
+            self.detach()
+        self._reinitialize(original, *args, **kwargs)
+
     def _reinitialize(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Make way for the resources of `rmm.reinitialize()`, then adopt them if the pool can."""
+        """Make way for the resources that `original` sets, then adopt them if the pool can."""
         pool = self.pool
         for device_pool in pool.opened() if pool else ():
             device_pool.trim()
@@ -239,6 +252,8 @@ class RmmClient(Client):
 def _native_resource(pool: DevicePool) -> Any:
     """One through which RMM reaches the source without calling Python, within the limit."""
     get_resource = getattr(pool.source, "rmm_resource", None)
-    if pool.limit is not None and (pool.usage().limit is None or pool.supply.has_earlier_memory()):
+    if pool.limit is not None and (
+        pool.usage().limit is None or pool.supply.has_memory_elsewhere()
+    ):
         return None
     return get_resource and get_resource()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -12,20 +11,21 @@ from types import ModuleType
 
 import wrapt
 
-from bridges._clients import libraries, torch
+from bridges._clients import libraries
 from bridges._clients.libraries import LIBRARIES
 from bridges._clients.loading import load_client
-from bridges._cuda import api
+from bridges._clients.torch import backend
+from bridges._cuda import presence
+from bridges._cuda.memory import StreamOrderedPool
 from bridges._policy import borrowing, pinned, recovery
-from bridges._policy.client import Client, clients, known
+from bridges._policy.client import Client, clients, known, switching
 from bridges._policy.installed import installed
 from bridges._policy.options import Options
 from bridges._policy.pool import Pool, state_of
 from bridges._policy.state import PoolState
 from bridges.errors import DriverError
 
-# This guards `installed.pool`, `clients` and the three names below.
-lock = threading.RLock()
+# `switching` guards `installed`, `clients` and the three names below.
 options = Options()
 wanted: frozenset[str] | None = None  # None stands for every library.
 # Pools that still free blocks without being installed. They hold none, as no allocation would come
@@ -48,11 +48,22 @@ def _watch() -> None:
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
     for module in _REPLACE_ALLOCATORS_ON_IMPORT:
         wrapt.register_post_import_hook(_take_back, module)
+    wrapt.register_post_import_hook(_choose_torchs_backend, backend.EARLY_MODULE)
+
+
+def _choose_torchs_backend(_: ModuleType) -> None:
+    pool = installed.pool
+    if backend.is_wanted(pool is not None and _is_wanted("torch") and _is_named_driver(pool)):
+        backend.ask_for_async()
+
+
+def _is_named_driver(pool: PoolState) -> bool:
+    return pool.is_named and pool.draws_on(StreamOrderedPool)
 
 
 def _on_import(name: str, _: ModuleType) -> None:
     client = load_client(name)
-    with lock:
+    with switching:
         clients[name] = client
         recovery.library_caches[name] = client.empty_cache
         if installed.pool is not None:
@@ -60,25 +71,31 @@ def _on_import(name: str, _: ModuleType) -> None:
 
 
 def _take_back(_: ModuleType) -> None:
-    with lock:
+    with switching:
         for client in tuple(clients.values()):
             if client.pool is not None and client.pool is installed.pool:
                 client.join(client.pool)
 
 
 def switch(
-    new: PoolState, new_options: Options, names: frozenset[str] | None, *, strict: bool
+    new: PoolState,
+    new_options: Options,
+    names: frozenset[str] | None,
+    *,
+    is_named: bool,
+    strict: bool,
 ) -> None:
     """Install `new`. If that fails, everything is as it was.
 
     Unless `strict`, a library that cannot join gives a warning; one in `names` is always an error.
     """
-    api.start()
+    presence.check()
     watch()
-    _import_named(new, names)
-    with lock:
+    _import_named(new, names, is_named)
+    with switching:
         old = installed.pool
         with _undone_on_failure(new):
+            new.is_named = is_named
             _attach_all(new, new_options, names, strict=strict and new is not old, named=strict)
         if old is not None and old is not new:
             rest(old)
@@ -91,16 +108,16 @@ def ensure(kind: type[Pool]) -> PoolState:
     pool = installed.pool
     if pool is None or not isinstance(pool.public, kind):
         new = state_of(kind())
-        with lock:
+        with switching:
             if installed.pool is pool:
-                switch(new, options, wanted, strict=False)
+                switch(new, options, wanted, is_named=True, strict=False)
         return ensure(kind)
     return pool
 
 
 def end() -> None:
     """Uninstall the pool. If that fails, everything is as it was."""
-    with lock:
+    with switching:
         old = installed.pool
         if old is not None:
             with _undone_on_failure(old):
@@ -121,9 +138,11 @@ def rest(pool: PoolState) -> None:
 @contextlib.contextmanager
 def _undone_on_failure(new: PoolState) -> Iterator[None]:
     old, old_options, old_names, options_of_new = installed.pool, options, wanted, new.options
+    was_named = new.is_named
     try:
         yield
     except BaseException:
+        new.is_named = was_named
         if new is not old:
             _detach_all()
             new.configure(options_of_new)
@@ -133,15 +152,12 @@ def _undone_on_failure(new: PoolState) -> Iterator[None]:
         raise
 
 
-def _import_named(new: PoolState, names: frozenset[str] | None) -> None:
+def _import_named(new: PoolState, names: frozenset[str] | None, is_named: bool) -> None:
     """This comes before we take our lock, since a thread that is importing takes it in a hook."""
-    try:
-        if names and "torch" in names:
-            torch.prepare(new)
-        for name in sorted(names or ()):
+    for_torch = is_named and "torch" in (names or ()) and new.draws_on(StreamOrderedPool)
+    for name in sorted(names or ()):
+        with backend.for_the_import(for_torch):
             libraries.require(name)
-    finally:
-        torch.prepare(installed.pool if _is_wanted("torch") else None)
 
 
 def _attach_all(
@@ -155,7 +171,7 @@ def _attach_all(
     wanted = names
     installed.set(new)
     _follow(new_options)
-    torch.prepare(new if _is_wanted("torch") else None)
+    new.choose_source()
     for name in LIBRARIES:
         if client := clients.get(name):
             must = (named and names is not None) or (strict and not client.optional)
@@ -179,7 +195,6 @@ def _detach_all() -> None:
         client.leave("")
     installed.set(None)
     wanted = None
-    torch.prepare(None)
     _follow(Options())
 
 
@@ -195,4 +210,4 @@ def _follow(new_options: Options) -> None:
 
 
 def _resting_options() -> Options:
-    return Options(stream_safe=options.stream_safe, hold_limit=0)
+    return Options(stream_safe=options.stream_safe, hold_limit=0, is_resting=True)

@@ -6,20 +6,20 @@ import os
 from typing import Any
 
 from bridges._sizes import whole
-from bridges.errors import DriverError, MissingPackageError, StateError
+from bridges.errors import BridgesError, DriverError, MissingPackageError, StateError
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600
 CAPTURE_UNSUPPORTED, CAPTURE_IMPLICIT = 900, 906
 
 CONTEXT_EVENTS_SINCE = 12050
 
-cu: Any = None  # cuda.bindings.driver, once started
-device_count = 0  # 0 until started, and again in a forked child
+cu: Any = None  # This is `cuda.bindings.driver`, once CUDA has started.
+device_count = 0  # This is 0 until CUDA has started, and again in a forked child.
 _started_by = 0
 
 
 def start() -> None:
-    """Load the driver. This creates no context."""
+    """Start CUDA. This creates no context."""
     global cu, device_count, _started_by
     if device_count:
         return
@@ -28,19 +28,7 @@ def start() -> None:
             f"this process was forked from process {_started_by} after CUDA had started there, "
             'and CUDA does not survive a fork. Use multiprocessing\'s "spawn" start method.'
         )
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise MissingPackageError(
-            "bridges needs cuda-bindings: pip install cuda-bindings"
-        ) from error
-    try:
-        (status,) = driver.cuInit(0)
-    except RuntimeError as error:
-        raise StateError(
-            "no NVIDIA driver was found (libcuda did not load). bridges needs an NVIDIA GPU and "
-            "its driver; in a container, pass the GPU in with --gpus all."
-        ) from error
+    driver, status = _ask_driver("cuInit", 0)
     if status == NO_DEVICE:
         raise StateError(
             "the NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
@@ -52,6 +40,46 @@ def start() -> None:
         )
     cu = driver
     device_count, _started_by = call("cuDeviceGetCount"), os.getpid()
+
+
+def is_started() -> bool:
+    """Whether anyone has started CUDA in this process. Asking does not start it."""
+    if not (device_count or _started_by):
+        try:
+            if _ask_driver("cuDeviceGetCount")[1]:
+                return False
+        except BridgesError:
+            return False
+        start()
+    return bool(device_count)
+
+
+def was_ever_started() -> bool:
+    return bool(_started_by)
+
+
+def is_driver_there() -> bool:
+    try:
+        return not _ask_driver("cuDriverGetVersion")[1]
+    except BridgesError:
+        return False
+
+
+def _ask_driver(name: str, *args: Any) -> tuple[Any, Any]:
+    """The bindings, and the status of one call that needs no running CUDA."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise MissingPackageError(
+            "bridges needs cuda-bindings: pip install cuda-bindings"
+        ) from error
+    try:
+        return driver, getattr(driver, name)(*args)[0]
+    except RuntimeError as error:
+        raise StateError(
+            "no NVIDIA driver was found (libcuda did not load). bridges needs an NVIDIA GPU and "
+            "its driver; in a container, pass the GPU in with --gpus all."
+        ) from error
 
 
 def forked() -> None:

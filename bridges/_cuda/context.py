@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import AbstractContextManager
 from typing import Any
 
 from bridges._cuda import api
 from bridges._cuda.api import call
-from bridges._cuda.streams import PER_THREAD, Stream
+from bridges._cuda.streams import LEGACY, PER_THREAD, Stream
 from bridges.errors import DriverError
 
 Event = Any
 _NO_TIMING, _NON_BLOCKING = 2, 1
+_REACHING_AN_EVENT = 0.0002  # Seconds.
 
 
 class _Nothing:
@@ -42,7 +44,7 @@ class Gpu:
         with self.current():
             # Blocks are taken and given back on this stream, which runs nothing else. Whatever it
             # waits for is therefore what a block just taken must wait for.
-            self.stream = Stream(int(call("cuStreamCreate", _NON_BLOCKING)))
+            self.stream = self.new_stream()
 
     def current(self) -> AbstractContextManager[None]:
         return NOTHING if api.cu.cuCtxGetCurrent()[1] == self.context else self
@@ -57,6 +59,24 @@ class Gpu:
 
     def __exit__(self, *_: object) -> None:
         api.cu.cuCtxPopCurrent()
+
+    def new_stream(self) -> Stream:
+        return Stream(int(call("cuStreamCreate", _NON_BLOCKING)))
+
+    def is_idle(self) -> bool:
+        """Whether all work has finished. An older driver cannot say without waiting."""
+        if not self._has_context_events:
+            return not self.is_busy(LEGACY)
+        fence = self.fence()
+        try:
+            # Even behind no work, an event takes the GPU some microseconds to reach.
+            deadline = time.perf_counter() + _REACHING_AN_EVENT
+            while not self.passed(fence):
+                if time.perf_counter() > deadline:
+                    return False
+            return True
+        finally:
+            self.recycle(fence)
 
     def fence(self) -> Event:
         """An event behind all work submitted so far, on every stream. It breaks any capture."""

@@ -19,6 +19,10 @@ _POINTER_ATTRIBUTES = (
     "RANGE_SIZE",
     "IS_LEGACY_CUDA_IPC_CAPABLE",
 )
+_NEVER = (1 << 64) - 1
+
+# For each stream-ordered pool: the release threshold that we found, and who of ours has raised it.
+_thresholds: dict[int, tuple[int, set[int]]] = {}
 
 
 class Location(NamedTuple):
@@ -40,6 +44,12 @@ def locate(ptr: int) -> Location | None:
     if not kind:
         return None
     return Location(device, bool(managed or kind == _HOST), int(start) + size, bool(ipc))
+
+
+def slab_around(ptr: int) -> tuple[int, int] | None:
+    """The start and the size of the driver's allocation around an address, if there is one."""
+    status, *found = api.cu.cuMemGetAddressRange(ptr)
+    return None if status else (int(found[0]), found[1])
 
 
 def allocate(nbytes: int) -> int:
@@ -74,17 +84,45 @@ def copy_peer(
 
 
 class StreamOrderedPool:
-    """A device's default pool, made to keep what is freed until it is trimmed."""
+    """The pool that `cuMemAllocAsync` uses on a device: the user's choice, or the default."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, *, default: bool = False) -> None:
         supported = api.cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
         if not call("cuDeviceGetAttribute", supported, device):
             raise StateError(
                 f'GPU {device} has no stream-ordered pool. Use install("cupy") or install("rmm").'
             )
-        self.handle: Any = call("cuDeviceGetDefaultMemPool", device)
-        never = api.cu.cuuint64_t((1 << 64) - 1)
-        call("cuMemPoolSetAttribute", self.handle, self._attribute("RELEASE_THRESHOLD"), never)
+        self._device = device
+        name = "cuDeviceGetDefaultMemPool" if default else "cuDeviceGetMemPool"
+        self.handle: Any = call(name, device)
+
+    def keep_idle_memory(self) -> None:
+        """By default the pool is trimmed at every wait. A threshold of the user's stays."""
+        threshold = self.read("RELEASE_THRESHOLD")
+        users, keepers = _thresholds.setdefault(int(self.handle), (threshold, set()))
+        keepers.add(id(self))
+        if not threshold:
+            self._set("RELEASE_THRESHOLD", users or _NEVER)
+
+    def stop_keeping(self) -> None:
+        """Put the threshold back, if no other pool of ours needs it."""
+        users, keepers = _thresholds.get(int(self.handle), (0, set()))
+        if id(self) in keepers:
+            keepers.remove(id(self))
+            if not keepers:
+                del _thresholds[int(self.handle)]
+                if self.read("RELEASE_THRESHOLD") == _NEVER:
+                    self._set("RELEASE_THRESHOLD", users)
+
+    def open_to_peers(self) -> None:
+        """Turning peer access on for a context does not cover this kind of memory."""
+        for peer in range(api.device_count):
+            if peer != self._device and call("cuDeviceCanAccessPeer", peer, self._device):
+                access = api.cu.CUmemAccessDesc()
+                access.location.type = api.cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+                access.location.id = peer
+                access.flags = api.cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                api.cu.cuMemPoolSetAccess(self.handle, [access], 1)  # A card may have too many.
 
     def allocate(self, nbytes: int, stream: int) -> int:
         return int(call("cuMemAllocFromPoolAsync", nbytes, self.handle, stream))
@@ -92,15 +130,20 @@ class StreamOrderedPool:
     def free(self, ptr: int, stream: int) -> None:
         call("cuMemFreeAsync", ptr, stream)
 
-    def trim(self) -> None:
+    def trim(self) -> int:
+        """Returns the bytes that the card got."""
+        before = self.read("RESERVED_MEM_CURRENT")
         call("cuMemPoolTrimTo", self.handle, 0)
+        return max(0, before - self.read("RESERVED_MEM_CURRENT"))
 
     def restart_peak(self) -> None:
-        mark = self._attribute("USED_MEM_HIGH")
-        call("cuMemPoolSetAttribute", self.handle, mark, api.cu.cuuint64_t(0))
+        self._set("USED_MEM_HIGH", 0)
 
     def read(self, name: str) -> int:
         return int(call("cuMemPoolGetAttribute", self.handle, self._attribute(name)))
+
+    def _set(self, name: str, value: int) -> None:
+        call("cuMemPoolSetAttribute", self.handle, self._attribute(name), api.cu.cuuint64_t(value))
 
     @staticmethod
     def _attribute(name: str) -> Any:

@@ -40,7 +40,7 @@ cdef class LiveBlocks(Guarded):
     cdef object _is_exiting
     cdef readonly dict allocations
     cdef readonly RegionIndex index
-    cdef readonly long long live_bytes
+    cdef readonly long long live_bytes, blocks_made
     cdef public long long peak_bytes
 
     cpdef free(self, Block block)

@@ -106,6 +106,7 @@ class LiveBlocks(Guarded):
         self.index = RegionIndex()
         self.live_bytes = 0
         self.peak_bytes = 0
+        self.blocks_made = 0
 
     def free(self, block: Block) -> None:
         """Every free comes through here, whether of pool, pinned or borrowed memory."""
@@ -153,6 +154,7 @@ class LiveBlocks(Guarded):
     def _list(self, block: Block) -> None:
         self.allocations[block.ptr] = block
         block._listed = True
+        self.blocks_made += 1
         self.live_bytes += block.nbytes
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes

@@ -202,3 +202,5 @@ class HeldRegions:
             self._to_drop.append(region.handle)
             self.owners_dropped += 1
         region.handle = None
+        if region.source.after_give is not None:
+            region.source.after_give(region.source)

@@ -5,8 +5,9 @@ cdef class Source:
     cdef readonly int device
     cdef public str name
     cdef readonly long long granularity
-    cdef public long long taken_bytes, hold_limit
-    cdef public bint caches, stream_safe, located, host_visible, reusable, lost
+    cdef public long long taken_bytes, new_slab_bytes
+    cdef public object terms, after_give
+    cdef public bint caches, located, host_visible, reusable, lost
 
 
 cdef class Region:

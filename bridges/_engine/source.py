@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bridges._cuda.captures import Period, timeline
@@ -15,6 +16,30 @@ class Usage(NamedTuple):
     used: int | None = None  # By us, held blocks included, and by libraries that call it natively.
     most_used: int | None = None
     limit: int | None = None  # One that the source enforces itself.
+    also_idle: int = 0  # What another library has left idle in it, and `reserved` does not count.
+    activity: object = None  # This changes whenever a library allocates from it natively.
+
+    def total_bytes(self) -> int | None:
+        return None if self.reserved is None else self.reserved + self.also_idle
+
+    def idle_bytes(self) -> int:
+        if self.reserved is None or self.used is None:
+            return 0
+        return max(0, self.reserved - self.used) + self.also_idle
+
+
+class Terms(NamedTuple):
+    """What the pool asks of a source."""
+
+    limit: int | None = None
+    stream_safe: bool = True
+    hold_limit: int = 0  # A larger region is given back as soon as it is freed.
+    large_bytes: int = 1 << 62  # From this size on, a request or a slab matters to the whole card.
+    is_resting: bool = False  # The pool has been uninstalled, so any setting is to be put back.
+
+
+class Unavailable(Exception):
+    """A source cannot be used just now, for a reason other than being full."""
 
 
 class Source:
@@ -31,8 +56,9 @@ class Source:
         self.granularity = granularity
         self.caches = caches
         # The pool keeps the rest, under the engine's lock.
-        self.stream_safe = True
-        self.hold_limit = 0  # A larger region is given back as soon as it is freed.
+        self.terms = Terms()
+        self.after_give: Callable[[Source], None] | None = None
+        self.new_slab_bytes = 0  # A source that cuts slabs adds the size of each new one.
         self.taken_bytes = 0  # The size of the regions that we have, live or held.
         self.located = False  # Whether `host_visible` has been found out yet.
         self.host_visible = False  # A barrier orders only the GPU, so such memory needs its fence.
@@ -58,8 +84,17 @@ class Source:
     def restart_peak(self) -> None:
         """Bring the `most_used` of `usage` down to what is used now."""
 
-    def renewed(self, limit: int | None) -> Source:
-        """The source to draw on from now on, under `limit`: this one, or else its successor."""
+    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
+        """Whether what is idle can serve a request. If not, it is trimmed before the request."""
+        return nbytes < self.terms.large_bytes or idle_bytes >= nbytes
+
+    def why_unavailable(self) -> str:
+        """If `take` would raise Unavailable whatever the size, the reason."""
+        return ""
+
+    def follow(self, terms: Terms) -> Source:
+        """Take on new terms. Returns the source to use from now on: this one, or a successor."""
+        self.terms = terms
         return self
 
     def close(self) -> None:

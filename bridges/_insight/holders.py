@@ -151,7 +151,7 @@ def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
     opened = pool.opened() if pool else []
     native = sum(figures.read(each, blocks=False).native_bytes or 0 for each in opened)
     # cuDF's frames and native buffers do not say which memory is theirs, only how much.
-    natives = ["cudf", "rmm"] + ["torch"] * ("torch" in clients and clients["torch"].pool is pool)
+    natives = ["cudf", "rmm"] + [name for name, client in clients.items() if client.is_native]
     claimed = sum(m.nbytes for m in named.values() if m.library in natives and m.key not in ours)
     left = sum(block.nbytes for block in rest) + native - claimed
     found = []

@@ -13,13 +13,14 @@ from bridges._insight.records import Trace
 from bridges._insight.tracking import track
 from bridges._policy.client import clients, statuses
 from bridges._policy.installed import installed
-from bridges._policy.recovery import drain_all
+from bridges._policy.recovery import drain_all, empty_caches
 from bridges._reports import text
 
 
 def departed() -> list[str]:
     records = statuses(installed.pool, api.current_device()) if installed.pool else {}
     attached = (name for name in records if name in clients and clients[name].pool)
+    attached = (name for name in attached if not clients[name].optional)
     return [f"{name}: {records[name].reason}" for name in attached if not records[name].shared]
 
 
@@ -36,8 +37,7 @@ class LeakCheck:
         try:
             if error is None and self._leaks():
                 gc.collect()
-                for client in tuple(clients.values()):
-                    client.empty_cache(api.current_device())
+                empty_caches(api.current_device())
                 drain_all(pinned=False)
                 if trace := self._leaks():
                     parts = [tables.survivors(trace), *tables.holders(holders())]
@@ -52,7 +52,7 @@ class LeakCheck:
         for array in (array for numba in packages.imported() for array in heap.counters(numba)):
             self._tracker._ignore(getattr(array.gpu_data, "block", None))
         trace = self._tracker._trace()
-        if "torch" in clients and clients["torch"].pool is installed.pool:
-            trace = dataclasses.replace(trace, native_growth=0)  # It keeps workspaces for good.
+        if any(client.is_native for client in clients.values()):
+            trace = dataclasses.replace(trace, native_growth=0)  # They keep workspaces for good.
         in_kernels = trace.nrt is not None and trace.nrt.leaked > 0
         return trace if trace.survivors or trace.native_growth or in_kernels else None

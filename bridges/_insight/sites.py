@@ -10,7 +10,7 @@ from typing import Any
 
 _NOT_THE_USERS = frozenset(
     "bridges contextlib cuda cudf cuml cupy cupy_backends cupyx dask functools numba "
-    "numba_cuda_mlir numpy pandas pylibcudf rmm torch "
+    "numba_cuda_mlir numpy pandas pylibcudf rmm torch jax jaxlib "
     "IPython ipykernel tornado traitlets zmq".split()
 )
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from bridges._clients.numba.pointers import Pointer
-from bridges._cuda import api, memory
+from bridges._clients.torch import routing
+from bridges._cuda import api, captures, memory
 from bridges._cuda.context import gpus
 from bridges._engine.blocks import Owner
 from bridges._engine.borrowed import Borrowed
@@ -24,6 +25,13 @@ def keep(owner: Any, start: int, nbytes: int, kept_bytes: int) -> tuple[object, 
     device = api.current_device()
     if not nbytes:
         return owner, device
+    if routing.is_under_way() and routing.is_in_a_private_pool(start):
+        # PyTorch counts the live tensors of such a pool, so we must not go on keeping one. In a
+        # capture, that pool itself keeps the memory for the graph. Outside one, a size past the
+        # hold limit has the tensor dropped with its view, behind a barrier.
+        if captures.in_progress():
+            return owner, device
+        kept_bytes = gpus[device].total_bytes
     with gpus[device].current():
         where = memory.locate(start)
     # CUDA does not know a graph's own memory before the graph's first launch.

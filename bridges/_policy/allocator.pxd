@@ -11,6 +11,7 @@ cdef object _LARGEST
 cdef class Allocator:
     cdef readonly object pool
     cdef readonly Engine engine
+    cdef object _growth
 
     @cython.locals(block=Block)
     cpdef Block take(self, nbytes, library, stream=*)

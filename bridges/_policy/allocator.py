@@ -10,6 +10,7 @@ from bridges._cuda.streams import Stream, as_stream
 from bridges._engine.blocks import Block
 from bridges._policy import recovery
 from bridges._policy.device_pool import DevicePool, device_pools
+from bridges._policy.growth import Growth
 from bridges._policy.refusal import error_for
 from bridges._sizes import whole
 
@@ -27,6 +28,7 @@ class Allocator:
     def __init__(self, pool: DevicePool) -> None:
         self.pool = pool
         self.engine = pool.engine
+        self._growth = Growth(pool)
 
     def take(self, nbytes: int, library: str, stream: Any = None) -> Block:
         """`stream` is any library's, and matters only in a capture or with `stream_safe=False`."""
@@ -75,6 +77,10 @@ class Allocator:
         block = engine.reuse(nbytes, library)
         if block is not None:
             return block
+        source = supply.source
+        is_large = max(nbytes, source.new_slab_bytes) >= source.terms.large_bytes
+        if source.caches and (is_large or engine.is_unused()):
+            self._growth.make_way(nbytes)
         on = None if engine.held.safe else _stream_of(library, stream)
         if supply.limit is None and self._sizes_are_creeping_up(nbytes):
             try:

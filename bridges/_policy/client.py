@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import warnings
 
 from bridges._policy.device_pool import DevicePool
@@ -20,6 +21,7 @@ class Client:
     def __init__(self, name: str) -> None:
         self.name = name
         self.pool: PoolState | None = None
+        self.is_native = False  # It allocates from the pool's source by itself, and counts there.
         self.refusal = ""  # Why it is not attached.
         # The features that this version of the library does not allow, with what did not fit.
         self.features_off: dict[str, str] = {}
@@ -74,13 +76,19 @@ class Client:
     def forget(self, device: int) -> None:
         """The device is about to be reset."""
 
-    def empty_cache(self, device: int) -> None:
-        """Give `device`, which is current, whatever the library keeps idle outside the pool."""
+    def empty_cache(self, device: int) -> int:
+        """Give `device`, which is current, what the library keeps idle outside the pool.
+
+        Returns the bytes that the card got, as far as they are known.
+        """
+        return 0
 
     def heap_stats(self, device: int) -> HeapStats | None:
         return None
 
 
+# This is held while a pool is installed or uninstalled, and while a client joins or leaves one.
+switching = threading.RLock()
 known: list[str] = []  # The libraries that get a client when they are imported.
 clients: dict[str, Client] = {}
 

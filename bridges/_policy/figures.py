@@ -58,6 +58,7 @@ def _read(pool: DevicePool, blocks: bool) -> Snapshot:
         limit_bytes=min((n for n in (pool.limit, usage.limit) if n is not None), default=None),
         card_free_bytes=gpus[pool.device].free_bytes(),
         card_total_bytes=pool.card_bytes,
+        source=pool.source_name(),
     )
 
 

@@ -16,7 +16,7 @@ from bridges._cuda import api, captures
 from bridges._cuda.context import gpus
 from bridges._engine.blocks import observers
 from bridges._engine.engine import engines
-from bridges._policy import borrowing
+from bridges._policy import borrowing, release
 from bridges._policy.client import clients
 from bridges._policy.device_pool import device_pools
 from bridges._policy.recovery import drain_all
@@ -26,8 +26,13 @@ from bridges.errors import DriverError, StateError
 
 def before_reset(device: int) -> None:
     """Give back what can still be given, and write off the rest."""
-    if not (api.device_count and api.has_context(device)):
+    if not (api.is_started() and api.has_context(device)):
         return
+    with release.lock:
+        _close(device)
+
+
+def _close(device: int) -> None:
     opened = {pool for state in list(states) if (pool := state.if_open(device))}
     with contextlib.suppress(Exception):  # People reset a device to get out of a sticky error.
         drain_all(device)
@@ -52,8 +57,9 @@ def _freeze() -> None:
 
 
 def _in_forked_child() -> None:
-    api.forked()
-    _freeze()
+    if api.was_ever_started():
+        api.forked()
+        _freeze()
 
 
 def register() -> None:

@@ -16,6 +16,8 @@ class Options:
     limit: Size | None = None
     stream_safe: bool = True
     hold_limit: Size | None = None
+    release_after: float | None = None
+    is_resting: bool = False  # The pool is no longer installed.
 
     def hold_bytes(self, card_bytes: int, limit_bytes: int | None = None) -> int:
         if self.hold_limit is not None:
@@ -23,7 +25,7 @@ class Options:
         return min(GIB, card_bytes // 32, (limit_bytes or card_bytes) // 32)
 
 
-def _nothing(thing: object) -> bool:
+def _no(*_: object) -> bool:
     return False
 
 
@@ -33,7 +35,8 @@ class SourceKind(NamedTuple):
     name: str
     open: Callable[[int], Source]  # Makes the source of one device, whose context is current.
     # Whether it shares the memory of `thing`, an allocator or a resource that the user has set.
-    draws_on: Callable[[object], bool] = _nothing
+    draws_on: Callable[[object], bool] = _no
+    is_users: Callable[[], bool] = _no  # Whether it is memory that the user has set up.
     on_card: bool = True
 
 
@@ -42,7 +45,8 @@ class Settings:
 
     def __init__(self, kind: SourceKind) -> None:
         self.name = kind.name
-        self.kind = kind
+        self.home = kind  # The pool's own. It stands by while another is in use.
+        self.kind = kind  # The one in use.
         self.options = Options()
         self.allocations: dict[int, Block] = {}
         self.callbacks: list[Callable[[int], object]] = []

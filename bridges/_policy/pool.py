@@ -17,7 +17,7 @@ from bridges._policy.device_pool import DevicePool
 from bridges._policy.options import SourceKind
 from bridges._policy.state import PoolState
 from bridges._reports.snapshot import HeapStats, Snapshot
-from bridges._sizes import total, whole
+from bridges._sizes import in_bytes, parse_size, total, whole
 
 Callback = TypeVar("Callback", bound=Callable[[int], object])
 
@@ -45,12 +45,14 @@ class Pool:
         nbytes, stream = whole(nbytes, "nbytes"), as_stream(stream)
         return self._state.allocators.here().take(nbytes, "user", stream)
 
-    def trim(self) -> int | None:
+    def trim(self, keep: int | float | str = 0) -> int | None:
         """Wait for held blocks, then give the card all that is idle, on every device in use.
 
-        Returns the number of bytes given back, or None where the pool cannot tell.
+        Up to `keep` idle bytes stay with the pool on each; give it as you would a limit. Returns
+        the number of bytes given back, or None where the pool cannot tell.
         """
-        return total(pool.trim() for pool in self._state.opened())
+        size = parse_size(keep, "keep")
+        return total(pool.trim(in_bytes(size, pool.card_bytes)) for pool in self._state.opened())
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         """How the pool stands on `device`, by default the current one."""
@@ -63,6 +65,12 @@ class Pool:
         if callback not in self._state.callbacks:
             self._state.callbacks.append(callback)
         return callback
+
+    def remove_callback(self, callback: Callable[[int], object]) -> None:
+        """Stop calling a callback that was given to `on_out_of_memory`."""
+        if callback not in self._state.callbacks:
+            raise ValueError(f"{callback!r} is not an out-of-memory callback of this pool")
+        self._state.callbacks.remove(callback)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self.allocations):,} live blocks>"
@@ -108,7 +116,8 @@ class _UsersSource(Source):
         self._pool._trim(self.device)
 
     def usage(self) -> Usage:
-        return Usage(*self._pool._usage(self.device))
+        reserved, used, *_ = self._pool._usage(self.device)
+        return Usage(reserved, used)
 
 
 def state_of(pool: Pool) -> PoolState:

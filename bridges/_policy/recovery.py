@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from bridges._cuda import captures
+from bridges._cuda.context import BesideCapture, gpus
 from bridges._engine.engine import engines
 from bridges._policy.device_pool import DevicePool, device_pools
 from bridges._policy.refusal import error_for
@@ -18,7 +19,7 @@ _thread = threading.local()
 
 # Each of these is called with a device, whose context is current. It gives that card what is idle
 # in a cache that is not a pool's, and returns the bytes if it knows them.
-library_caches: dict[str, Callable[[int], object]] = {}
+library_caches: dict[str, Callable[[int], int]] = {}
 graph_caches: dict[int, Callable[[], int]] = {}  # For each device that has a GraphPool.
 
 
@@ -65,6 +66,15 @@ def drain_all(device: int | None = None, *, wait: bool = True, pinned: bool = Tr
             break
 
 
+def empty_caches(device: int) -> int:
+    """Empty the libraries' own caches, and return the bytes that the card got."""
+    if captures.paused():
+        return 0
+    with gpus[device].current(), BesideCapture():
+        returned = sum([empty(device) for empty in tuple(library_caches.values())])
+    return returned + graph_caches.get(device, int)()
+
+
 def _ask(callback: Callable[[int], object], pool: DevicePool, nbytes: int) -> Iterator[None]:
     fruitless = 0
     while fruitless < _MOST_FRUITLESS_CALLS:
@@ -87,12 +97,7 @@ def _ask(callback: Callable[[int], object], pool: DevicePool, nbytes: int) -> It
 
 def _free_the_card(pool: DevicePool) -> None:
     """Empty the libraries' own caches, and trim every pool of ours on the device."""
-    if not captures.paused():
-        with pool.working():
-            for empty in tuple(library_caches.values()):
-                empty(pool.device)
-        if trim_graphs := graph_caches.get(pool.device):
-            trim_graphs()
+    empty_caches(pool.device)
     drain_all(pool.device)
     for other in list(device_pools):
         if other.device == pool.device and other.on_card == pool.on_card:

@@ -77,7 +77,12 @@ class Snapshot:
     card_free_bytes: int | None = None
     card_total_bytes: int | None = None
     nrt: HeapStats | None = None
+    source: str | None = None  # Where new blocks come from. Under "auto" it may differ from `pool`.
     _is_difference: bool = False
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Version 0.1.0 had no `source`, and its pools drew only on their own."""
+        vars(self).update({"source": state["pool"], **state})
 
     def __sub__(self, earlier: Snapshot) -> Snapshot:
         """What was allocated after `earlier` and is still live. The other figures are ours."""
@@ -127,6 +132,8 @@ def grouped(blocks: tuple[BlockRecord, ...], *, by_line: bool = True) -> list[Gr
 
 def snapshot_tables(now: Snapshot) -> list[Table]:
     title = f"GPU {now.device}, " + (f"{now.pool} pool" if now.pool else "no pool installed")
+    if now.pool and now.source not in (now.pool, None):
+        title += f", drawing on {now.source}"
     groups = grouped(now.blocks, by_line=now._is_difference)
     rows = [(_source(group), pretty(group.nbytes), f"{group.blocks:,}") for group in groups]
     if now.native_bytes:

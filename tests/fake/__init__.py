@@ -5,6 +5,8 @@ failures. The parts of those libraries that reach CUDA from compiled code are re
 """
 
 import functools
+import sys
+from pathlib import Path
 
 import wrapt
 
@@ -19,3 +21,8 @@ def activate():
     for module, fake in libraries.FAKES.items():
         wrapt.register_post_import_hook(functools.partial(fake, driver), module)
     return driver
+
+
+def add_packages():
+    """Let `import torch` and `import jax` find stand-ins, since the real ones need a real GPU."""
+    sys.path.insert(0, str(Path(__file__).parent / "packages"))

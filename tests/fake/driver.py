@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from collections import Counter, defaultdict
+from pathlib import Path
 
 from tests.fake.graph_calls import GraphCalls
 from tests.fake.hardware import (
@@ -12,6 +13,8 @@ from tests.fake.hardware import (
     CARD_BYTES,
     INVALID_CONTEXT,
     INVALID_HANDLE,
+    NO_DEVICE,
+    NOT_INITIALIZED,
     NOT_READY,
     Cache,
     Refusal,
@@ -28,6 +31,10 @@ class Driver(MemoryCalls, GraphCalls):
         self.managed = set()
         self.pools = [self._new_pool(device) for device in range(2)]
         self.pool_blocks = {}
+        self.current_pools = [1, 2]  # A test may set the handle of a pool from `new_pool`.
+        self.thresholds = Counter()
+        self.peers = defaultdict(set)  # pool -> the devices that were given access to it
+        self.unexportable = set()
         self.contexts = set()
         self.version = 13000
         self.calls = Counter()
@@ -46,7 +53,7 @@ class Driver(MemoryCalls, GraphCalls):
         self._captured_events = {}
         self._handles = itertools.count(1 << 20, 64)
         self._thread = threading.local()
-        self._pid = os.getpid()
+        self._started_by = None
 
     # What tests call.
 
@@ -98,6 +105,7 @@ class Driver(MemoryCalls, GraphCalls):
         self._behind[self.device(), int(stream) or 1] = self.on_stream(stream) | works
 
     def allocate(self, nbytes):
+        self.cuInit(0)
         with self.lock:
             self.contexts.add(self.device())
             return self.cards[self.device()].allocate(nbytes)
@@ -105,11 +113,19 @@ class Driver(MemoryCalls, GraphCalls):
     def free(self, ptr, _nbytes=None):
         self.finish()  # as cuMemFree waits for the device
         self.managed.discard(ptr)
-        if os.getpid() != self._pid:
+        if os.getpid() != self._started_by:
             os.write(2, b"a forked child freed its parent's memory\n")
         with self.lock:
             if not any(space.free(ptr) for space in (*self.cards, self.host)):
                 self.misuses.append(f"freed {ptr:#x}, which is not allocated")
+
+    def new_pool(self):
+        """Another stream-ordered pool on device 0, as cuMemPoolCreate would make."""
+        self.pools.append(self._new_pool(0))
+        return len(self.pools)
+
+    def device_files(self):
+        return Path(__file__).parent / "dev"
 
     def bind(self, cu):
         self.cu = cu
@@ -165,12 +181,23 @@ class Driver(MemoryCalls, GraphCalls):
     # Devices and contexts.
 
     def cuInit(self, flags):
-        pass
+        if self._started_by not in (None, os.getpid()):
+            raise Refusal(NOT_INITIALIZED)
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "2"):
+            raise Refusal(NO_DEVICE)
+        if self._started_by is None:
+            self._started_by = os.getpid()
+            os.memfd_create("nvidia-uvm")  # The real driver opens a file of this name.
+
+    def cuDeviceCanAccessPeer(self, device, peer):
+        return 1
 
     def cuDriverGetVersion(self):
         return self.version
 
     def cuDeviceGetCount(self):
+        if self._started_by != os.getpid():
+            raise Refusal(NOT_INITIALIZED)
         return len(self.cards)
 
     def cuDeviceGetName(self, length, device):

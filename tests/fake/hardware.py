@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 CARD_BYTES = 2 << 30
+NOT_INITIALIZED, NO_DEVICE, NOT_FOUND = 3, 100, 500
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 1, 201, 400, 600
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
 
@@ -19,16 +20,19 @@ class Space:
     """Addresses backed by host memory. The lowest free one is handed out first."""
 
     def __init__(self, nbytes):
-        self._backing = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # As on a real card, there are more addresses than bytes, so that gaps waste no memory.
+        addresses = 3 * nbytes
+        self._backing = mmap.mmap(-1, addresses, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._free_bytes = nbytes
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._backing))
-        self.nbytes = nbytes
         self.taken = {}
-        self._gaps = [(self.start, self.start + nbytes)]  # Sorted, and never touching each other.
+        self._gaps = [(self.start, self.start + addresses)]  # Sorted, and never touching each other.
 
     def allocate(self, nbytes):
         size = nbytes + -nbytes % 256
         for place, (start, end) in enumerate(self._gaps):
-            if end - start >= size:
+            if end - start >= size and nbytes <= self._free_bytes:
+                self._free_bytes -= nbytes
                 self._gaps[place : place + 1] = [(start + size, end)] * (end > start + size)
                 self.taken[start] = nbytes
                 return start
@@ -39,6 +43,7 @@ class Space:
         nbytes = self.taken.pop(ptr, None)
         if nbytes is None:
             return False
+        self._free_bytes += nbytes
         start, end = ptr, ptr + nbytes + -nbytes % 256
         first = last = bisect.bisect(self._gaps, (start, end))
         if first and self._gaps[first - 1][1] == start:
@@ -51,9 +56,11 @@ class Space:
         return True
 
     def free_bytes(self):
-        return self.nbytes - sum(self.taken.copy().values())
+        return self._free_bytes
 
     def around(self, ptr):
+        if ptr in self.taken:
+            return ptr, self.taken[ptr]
         return next(((s, n) for s, n in self.taken.copy().items() if s <= ptr < s + n), None)
 
 
@@ -68,7 +75,7 @@ class Work:
 
 
 class Cache:
-    """A pool that reuses a freed block of the same size at once."""
+    """A pool that reuses a freed block of the same size at once. It is the driver's."""
 
     def __init__(self, allocate, free):
         self._allocate, self._free = allocate, free
@@ -103,3 +110,66 @@ class Cache:
             while stack:
                 self.reserved -= nbytes
                 self._free(stack.pop(), nbytes)
+
+
+class Slabs(Cache):
+    """A pool that cuts the best fit from an idle slab, and joins idle pieces of one slab."""
+
+    def __init__(self, allocate, free):
+        super().__init__(allocate, free)
+        self.slabs = {}  # start -> (size, shelf)
+        self.pieces = {}  # start of each idle piece -> (size, start of its slab)
+        self._ends = {}  # end of each idle piece -> its start
+        self._out = {}  # start of each piece in use -> start of its slab
+        self.allocations = self.growths = 0
+
+    def take(self, nbytes, shelf=None, limit=0):
+        fits = [
+            (size, ptr)
+            for ptr, (size, slab) in self.pieces.items()
+            if size >= nbytes and self.slabs[slab][1] == shelf
+        ]
+        if fits:
+            size, ptr = min(fits)
+            slab = self._remove_piece(ptr)
+            if size > nbytes:
+                self._add_piece(ptr + nbytes, size - nbytes, slab)
+        else:
+            if limit and self.reserved + nbytes > limit:
+                raise MemoryError
+            slab = ptr = self._allocate(nbytes)
+            self.slabs[slab] = nbytes, shelf
+            self.reserved += nbytes
+            self.growths += 1
+        self._out[ptr] = slab
+        self.used += nbytes
+        self.allocations += 1
+        return ptr
+
+    def give(self, ptr, nbytes, shelf=None):
+        self.used -= nbytes
+        slab, end = self._out.pop(ptr), ptr + nbytes
+        if end in self.pieces and self.pieces[end][1] == slab:
+            nbytes += self.pieces[end][0]
+            self._remove_piece(end)
+        if ptr != slab and ptr in self._ends:
+            before = self._ends[ptr]
+            self._remove_piece(before)
+            ptr, nbytes = before, nbytes + ptr - before
+        self._add_piece(ptr, nbytes, slab)
+
+    def trim(self):
+        for ptr, (size, slab) in list(self.pieces.items()):
+            if size == self.slabs[slab][0]:
+                self._remove_piece(ptr)
+                del self.slabs[slab]
+                self.reserved -= size
+                self._free(slab, size)
+
+    def _add_piece(self, ptr, nbytes, slab):
+        self.pieces[ptr], self._ends[ptr + nbytes] = (nbytes, slab), ptr
+
+    def _remove_piece(self, ptr):
+        nbytes, slab = self.pieces.pop(ptr)
+        del self._ends[ptr + nbytes]
+        return slab

@@ -4,11 +4,15 @@ import sys
 import threading
 from types import SimpleNamespace
 
-from tests.fake.hardware import Cache
+from tests.fake.hardware import Slabs
 
 
 def fake_bindings(driver, cu):
     driver.bind(cu)
+
+
+def fake_device_files(driver, presence):
+    presence.DEVICE_FILES = driver.device_files()
 
 
 def fake_core(driver, _):
@@ -96,7 +100,8 @@ def fake_cupy(driver, cupy):
 
     class PooledMemory(cuda.memory.BaseMemory):
         def __del__(self):
-            self.cache.give(self.ptr, self.size, self.shelf)
+            with driver.lock:
+                self.cache.give(self.ptr, self.size, self.shelf)
 
     def malloc_managed(nbytes):
         ptr = driver.allocate(nbytes)
@@ -105,7 +110,7 @@ def fake_cupy(driver, cupy):
 
     class MemoryPool:
         def __init__(self, allocator=None):
-            self._caches = [Cache(allocator or driver.allocate, driver.free) for _ in driver.cards]
+            self._caches = [Slabs(allocator or driver.allocate, driver.free) for _ in driver.cards]
             self._limits = [0] * len(driver.cards)
             self._identity = "ManagedMemory" if allocator else "Memory"
 
@@ -123,7 +128,8 @@ def fake_cupy(driver, cupy):
             return cuda.MemoryPointer(memory, 0)
 
         def free_all_blocks(self, stream=None):
-            self._caches[driver.device()].trim()
+            with driver.lock:
+                self._caches[driver.device()].trim()
 
         def used_bytes(self):
             return self._caches[driver.device()].used
@@ -181,7 +187,7 @@ def fake_rmm(driver, rmm):
     class PoolMemoryResource(Callbacks):
         def __init__(self, upstream_mr, initial_pool_size=None):
             self.upstream_mr = upstream_mr
-            self._cache = cache = Cache(upstream_mr.allocate, upstream_mr.deallocate)
+            self._cache = cache = Slabs(upstream_mr.allocate, upstream_mr.deallocate)
 
             def allocate(nbytes, stream):
                 with driver.lock:
@@ -190,8 +196,9 @@ def fake_rmm(driver, rmm):
                 return ptr
 
             def deallocate(ptr, nbytes, stream):
-                driver.note_freed(ptr, handle(stream))
-                cache.give(ptr, nbytes)
+                with driver.lock:
+                    driver.note_freed(ptr, handle(stream))
+                    cache.give(ptr, nbytes)
 
             super().__init__(allocate, deallocate)
 
@@ -203,7 +210,11 @@ def fake_rmm(driver, rmm):
                 self._cache.trim()
 
     class CudaAsyncViewMemoryResource(Callbacks):
+        def pool_handle(self):
+            return self._pool
+
         def __init__(self, pool):
+            self._pool = pool
             super().__init__(
                 lambda n, stream: driver.cuMemAllocFromPoolAsync(n, pool, handle(stream)),
                 lambda ptr, _, stream: driver.cuMemFreeAsync(ptr, handle(stream)),
@@ -233,6 +244,7 @@ FAKES = {
     "cuda.core.texture": fake_core,
     "numba.cuda.cudadrv.driver": fake_numba,
     "numba_cuda_mlir.numba_cuda.cudadrv.driver": fake_numba,
+    "bridges._cuda.presence": fake_device_files,
     "cupy": fake_cupy,
     "rmm": fake_rmm,
 }

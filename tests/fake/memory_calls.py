@@ -2,7 +2,7 @@
 
 import ctypes
 
-from tests.fake.hardware import CARD_BYTES, INVALID_VALUE, Refusal
+from tests.fake.hardware import CARD_BYTES, INVALID_VALUE, NOT_FOUND, Refusal
 
 
 class MemoryCalls:
@@ -33,12 +33,22 @@ class MemoryCalls:
     def cuDeviceGetDefaultMemPool(self, device):
         return self.cu.CUmemoryPool(device + 1)
 
+    def cuDeviceGetMemPool(self, device):
+        return self.cu.CUmemoryPool(self.current_pools[device])
+
+    def cuMemPoolSetAccess(self, pool, descriptions, count):
+        self.peers[int(pool)] |= {description.location.id for description in descriptions}
+
     def cuMemPoolSetAttribute(self, pool, attribute, value):
+        if "THRESHOLD" in attribute.name:
+            self.thresholds[int(pool)] = int(value)
         if "HIGH" in attribute.name:
             self.pools[int(pool) - 1].most_used = self.pools[int(pool) - 1].used
 
     def cuMemPoolGetAttribute(self, pool, attribute):
         cache = self.pools[int(pool) - 1]
+        if "THRESHOLD" in attribute.name:
+            return self.thresholds[int(pool)]
         if "RESERVED" in attribute.name:
             return cache.reserved
         return cache.most_used if "HIGH" in attribute.name else cache.used
@@ -75,18 +85,21 @@ class MemoryCalls:
     def cuPointerGetAttributes(self, count, attributes, ptr):
         device, start, nbytes = self._find(ptr) or (None, 0, 0)
         on_host, managed = device == len(self.cards), start in self.managed
+        is_mapped = start in self.pool_blocks or start in self.unexportable
         values = {
             "MEMORY_TYPE": 0 if device is None else 1 if on_host else 2,
             "IS_MANAGED": managed,
             "DEVICE_ORDINAL": 0 if on_host else device or 0,
             "RANGE_START_ADDR": start,
             "RANGE_SIZE": nbytes,
-            "IS_LEGACY_CUDA_IPC_CAPABLE": not (managed or on_host or start in self.pool_blocks),
+            "IS_LEGACY_CUDA_IPC_CAPABLE": not (managed or on_host or is_mapped),
         }
         return [values[a.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for a in attributes]
 
     def cuMemGetAddressRange(self, ptr):
-        return self._find(ptr)[1:]
+        if not (found := self._find(ptr)):
+            raise Refusal(NOT_FOUND)
+        return found[1:]
 
     def cuIpcGetMemHandle(self, ptr):
         return self.cu.CUipcMemHandle()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -55,8 +57,9 @@ class CupyClient(Client):
         self.before, self._ours = theirs, ours
         for call, patch in self._patches.items():
             patch.apply(self._answering_for_the_pool(call))
-        if behind and not pool.draws_on(behind) and api.has_context(api.current_device()):
-            free_idle(behind)  # Nothing will allocate from it again.
+        if behind and not pool.home.draws_on(behind) and api.is_started():
+            if api.has_context(api.current_device()):
+                free_idle(behind)  # Nothing will allocate from it again.
 
     def detach(self) -> None:
         for patch in self._patches.values():
@@ -88,10 +91,15 @@ class CupyClient(Client):
             for memory_pool in _own_pools():
                 memory_pools.lose(memory_pool)
 
-    def empty_cache(self, device: int) -> None:
+    def empty_cache(self, device: int) -> int:
         cupy.fft.config.get_plan_cache().clear()
+        pool, returned = self.pool and self.pool.if_open(device), 0
         for memory_pool in _own_pools():
-            free_idle(memory_pool)
+            if not (pool and _is_a_source(memory_pool, pool)):  # A source is trimmed with the pool.
+                returned += memory_pools.unpatched.total_bytes(memory_pool)
+                free_idle(memory_pool)
+                returned -= memory_pools.unpatched.total_bytes(memory_pool)
+        return max(0, returned)
 
     def _check_that_nothing_is_dropped(self, pool: PoolState, theirs: Any) -> None:
         behind = pool_behind(theirs)
@@ -101,8 +109,10 @@ class CupyClient(Client):
             or (is_rmms and may_replace_rmm(pool))
             or any(map(pool.draws_on, (theirs, getattr(theirs, "__self__", None))))
             or is_lost(behind)
+            or (pool.kind.name == "torch" and _calls_torch(theirs))
         ):
             share = 'install("rmm")' if is_rmms else behind and "install(CupyPool(that_pool))"
+            share = 'install("torch")' if _calls_torch(theirs) else share
             raise StateError(
                 f"CuPy's allocator was set to {theirs!r}, which this {pool.name} pool would drop. "
                 + (f"Use {share} to share its memory; or leave" if share else "Leave")
@@ -125,7 +135,7 @@ class CupyClient(Client):
             pool = self.pool.if_open(api.current_device()) if self.pool else None
             if pool is None:
                 return result
-            is_source = pool.settings.kind.draws_on(memory_pool)
+            is_source = _is_a_source(memory_pool, pool)
             if not is_source and memory_pool is not cupy.get_default_memory_pool():
                 return result
             if call == "free_all_blocks":
@@ -137,6 +147,23 @@ class CupyClient(Client):
             return None
 
         return method
+
+
+def _is_a_source(memory_pool: Any, pool: DevicePool) -> bool:
+    return any(getattr(source, "pool", None) is memory_pool for source in pool.supply.sources())
+
+
+def _calls_torch(allocator: Any) -> bool:
+    """Whether the user has put CuPy on PyTorch's allocator, as pytorch-pfn-extras and Thinc do.
+
+    CuPy's classes do not show the function that they were given, so the collector is asked.
+    """
+    parts = [allocator]
+    if owner := getattr(allocator, "__self__", None):
+        parts += gc.get_referents(owner)
+        parts += [value for part in parts if type(part) is dict for value in part.values()]
+    codes = [part.__code__ for part in parts if isinstance(part, types.FunctionType)]
+    return any("torch" in (*code.co_names, *code.co_freevars) for code in codes)
 
 
 def _own_pools() -> list[Any]:

@@ -92,11 +92,12 @@ class NumbaClient(Client):
             with contextlib.suppress(Exception):  # It fails under a sticky error.
                 manager.reset()
 
-    def empty_cache(self, device: int) -> None:
+    def empty_cache(self, device: int) -> int:
         for context in self._numba.contexts():
             queue = getattr(context.memory_manager, "deallocations", None)
             if queue and context.device.id == device:
                 queue.clear()
+        return 0
 
     def heap_stats(self, device: int) -> HeapStats | None:
         return heap.read(self._numba, device)

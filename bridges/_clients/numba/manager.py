@@ -73,8 +73,8 @@ class NumbaManager:
             name = (self._pool or self._find_pool()).name
             raise StateError(
                 f"this array's memory cannot be shared by an IPC handle (the {name} pool is "
-                'installed). Stream-ordered and managed memory never can; install("cupy") and '
-                'install("direct") give memory that can.'
+                "installed). Stream-ordered memory, managed memory and expandable segments never "
+                'can; install("cupy") and install("direct") give memory that can.'
             )
         return self._numba.driver.GetIpcHandleMixin.get_ipc_handle(self, memory_pointer)
 

@@ -1,0 +1,105 @@
+"""`release_after`: a thread that gives idle memory back to the card once the pool is at rest."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from bridges._cuda import api
+from bridges._cuda.context import Gpu
+from bridges._policy import growth
+from bridges._policy.device_pool import DevicePool
+from bridges._policy.options import Settings
+
+_LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
+
+# The thread holds this while it works, and so does a reset of a device.
+lock = threading.RLock()
+
+
+class _Watch:
+    """What has been seen of the pool on one device."""
+
+    def __init__(self) -> None:
+        self.activity: object = None
+        self.quiet_since = 0.0
+        self.left_after_release: object = None
+
+
+class Releaser:
+    """There is one for each pool. Its thread runs only while the pool has the option."""
+
+    def __init__(self, settings: Settings, pools_in_use: Callable[[], list[DevicePool]]) -> None:
+        self._settings, self._pools_in_use = settings, pools_in_use
+        self._starting = threading.Lock()  # This guards `_thread`.
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+        self._stopped = False
+
+    def follow_options(self) -> None:
+        """Call this only once CUDA has started, since a process with threads should not fork."""
+        self._wake.set()
+        with self._starting:
+            if self._settings.options.release_after is not None and self._thread is None:
+                name = "bridges release_after"
+                self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+                atexit.register(self._stop)
+                self._thread.start()
+
+    def _stop(self) -> None:
+        """The thread must not be inside CUDA while Python exits."""
+        self._stopped = True
+        self._wake.set()
+        if (thread := self._thread) and api.device_count:
+            thread.join()
+
+    def _run(self) -> None:
+        watches: dict[DevicePool, _Watch] = {}
+        while True:
+            self._wake.clear()
+            with self._starting:
+                seconds = self._settings.options.release_after
+                if seconds is None or self._stopped:
+                    self._thread = None
+                    atexit.unregister(self._stop)
+                    return
+            # The program will meet a broken context by itself.
+            with lock, contextlib.suppress(RuntimeError, MemoryError):
+                watches = {pool: watches.get(pool) or _Watch() for pool in self._pools_in_use()}
+                for pool, watch in watches.items():
+                    self._look(pool, watch, seconds)
+            self._wake.wait(max(0.002, min(seconds / _LOOKS_IN_A_WAIT, _LONGEST_NAP)))
+
+    def _look(self, pool: DevicePool, watch: _Watch, seconds: float) -> None:
+        usage, now = pool.usage(), time.monotonic()
+        activity = pool.engine.blocks_made, usage.activity
+        if activity != watch.activity:
+            watch.activity, watch.quiet_since = activity, now
+        elif now - watch.quiet_since >= seconds and _left(pool) != watch.left_after_release:
+            if pool.engine.fence(_is_idle, pool):
+                pool.engine.drain()
+                if pool.engine.fence(_release, pool):
+                    pool.announce()
+                    watch.activity = pool.engine.blocks_made, pool.usage().activity
+                    watch.left_after_release = _left(pool)
+
+
+def _left(pool: DevicePool) -> object:
+    """This changes whenever there may be something more to give back."""
+    return pool.engine.blocks_made, pool.engine.held.is_empty(), pool.usage()
+
+
+def _is_idle(gpu: Gpu, pool: DevicePool) -> bool:
+    """A trim waits for the GPU, and would meanwhile keep the program from allocating."""
+    return not pool.engine.held.safe or gpu.is_idle()
+
+
+def _release(_: Gpu, pool: DevicePool) -> bool:
+    with pool.working():
+        pool.supply.trim()
+        for give_back in tuple(growth.neighbours.values()):
+            give_back(pool.device)
+    return True

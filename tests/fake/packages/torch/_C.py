@@ -1,0 +1,84 @@
+"""PyTorch's allocator: a free list for each stream and private pool, with slabs that it splits."""
+
+import os
+import threading
+from types import SimpleNamespace
+
+import tests.fake
+from tests.fake.hardware import CARD_BYTES, Slabs
+
+driver = tests.fake.activate()
+settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+state = SimpleNamespace(expandable="expandable_segments:True" in settings, fraction=1.0, routings=0)
+thread = threading.local()
+blocks = {}
+
+
+class OutOfMemoryError(RuntimeError):
+    pass
+
+
+def _new_slab(nbytes):
+    ptr = driver.allocate(nbytes)
+    if state.expandable:
+        driver.unexportable.add(ptr)
+    return ptr
+
+
+def _free_slab(ptr, nbytes):
+    driver.unexportable.discard(ptr)
+    driver.free(ptr)
+
+
+caches = [Slabs(_new_slab, _free_slab) for _ in driver.cards]
+
+
+def _cuda_cudaCachingAllocator_raw_alloc(nbytes, stream):
+    nbytes += -nbytes % 512
+    cache, shelf = caches[driver.device()], (stream, getattr(thread, "pool", (0, 0)))
+    try:
+        with driver.lock:
+            ptr = cache.take_or_trim(nbytes, shelf, int(state.fraction * CARD_BYTES))
+    except MemoryError:
+        raise OutOfMemoryError("CUDA out of memory") from None
+    blocks[ptr] = cache, nbytes
+    return ptr
+
+
+def _cuda_cudaCachingAllocator_raw_delete(ptr):
+    cache, nbytes = blocks.pop(ptr)
+    with driver.lock:
+        cache.give(ptr, nbytes)
+
+
+def _cuda_emptyCache():
+    assert not state.routings, "the cache was emptied while allocations were being routed"
+    with driver.lock:
+        for cache in caches:
+            cache.trim()
+
+
+def _cuda_memoryStats(device):
+    cache = caches[device]
+    return {
+        "reserved_bytes": {"all": {"current": cache.reserved}},
+        "active_bytes": {"all": {"current": cache.used}},
+        "allocation": {"all": {"allocated": cache.allocations}},
+    }
+
+
+def _cuda_beginAllocateCurrentThreadToPool(device, pool):
+    thread.pool = pool
+    state.routings += 1
+
+
+def _cuda_endAllocateToPool(device, pool):
+    del thread.pool
+    state.routings -= 1
+
+
+def _cuda_getMemoryFraction(device):
+    return state.fraction
+
+
+_cuda_getDevice, _cuda_setDevice = driver.device, driver.select

@@ -1,0 +1,44 @@
+import contextlib
+import itertools
+
+from torch import _C
+from torch._C import _cuda_beginAllocateCurrentThreadToPool, _cuda_endAllocateToPool
+
+_numbers = itertools.count(1)
+
+
+class MemPool:
+    def __init__(self):
+        self.id = 0, next(_numbers)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool):
+    _cuda_beginAllocateCurrentThreadToPool(0, pool.id)
+    try:
+        yield
+    finally:
+        _cuda_endAllocateToPool(0, pool.id)
+
+
+def memory_snapshot():
+    return [
+        {
+            "device": device,
+            "address": start,
+            "total_size": size,
+            "stream": stream,
+            "segment_pool_id": pool,
+            "blocks": [
+                {"size": nbytes, "state": "inactive"}
+                for nbytes, slab in cache.pieces.values()
+                if slab == start
+            ],
+        }
+        for device, cache in enumerate(_C.caches)
+        for start, (size, (stream, pool)) in cache.slabs.items()
+    ]
+
+
+def _snapshot():
+    return {"allocator_settings": {"expandable_segments": _C.state.expandable}}

@@ -1,0 +1,50 @@
+"""The user's own settings of the driver's stream-ordered pool."""
+
+import pytest
+import rmm
+from cuda.bindings import driver
+
+import bridges
+from tests.support import MIB, address, allocate
+
+THRESHOLD = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+
+
+def threshold(new=None):
+    pool = driver.cuDeviceGetMemPool(0)[1]
+    if new is not None:
+        driver.cuMemPoolSetAttribute(pool, THRESHOLD, driver.cuuint64_t(new))
+    return int(driver.cuMemPoolGetAttribute(pool, THRESHOLD)[1])
+
+
+@pytest.mark.parametrize("theirs", [0, 64 * MIB])
+def test_a_release_threshold_is_adopted_or_else_put_back(theirs):
+    threshold(theirs)
+    for _ in range(2):
+        bridges.install(bridges.DriverPool()).snapshot()
+    assert threshold() == (theirs or (1 << 64) - 1)
+    bridges.uninstall()
+    assert threshold() == theirs
+    threshold(0)
+
+
+def test_a_pool_that_the_user_made_the_devices_own_is_adopted(fake, monkeypatch):
+    monkeypatch.setattr(fake, "current_pools", [theirs := fake.new_pool(), 2])
+    bridges.install("driver")
+    assert fake.pool_blocks[address(allocate("numba", MIB))][0] == theirs - 1
+    bridges.uninstall()
+
+
+def test_rmms_view_of_another_pool_is_refused_and_of_this_one_adopted(fake):
+    rmm.mr.set_current_device_resource(rmm.mr.CudaAsyncViewMemoryResource(fake.new_pool()))
+    with pytest.raises(RuntimeError, match="would drop"):
+        bridges.install("driver")
+    rmm.mr.set_current_device_resource(rmm.mr.CudaAsyncViewMemoryResource(1))
+    assert bridges.install("driver").snapshot().libraries["rmm"].shared
+
+
+def test_a_peer_may_read_the_pools_memory(fake):
+    fake.peers.clear()
+    bridges.install("driver")
+    allocate("numba", MIB)
+    assert fake.peers == {1: {1}}

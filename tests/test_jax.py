@@ -1,0 +1,99 @@
+"""JAX takes only what it uses, and a setting of the user's always wins."""
+
+import pytest
+
+from tests.support import script
+
+ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
+OURS = {"allocator": "cuda_async", "preallocate": False}
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({}, OURS),
+        ({PREALLOCATE: "false"}, OURS),
+        ({PREALLOCATE: "true"}, {"allocator": "default", "preallocate": True}),
+        ({ALLOCATOR: "platform"}, {"allocator": "platform", "preallocate": False}),
+        ({ALLOCATOR: "default"}, {"allocator": "default", "preallocate": False}),
+        ({"XLA_CLIENT_MEM_FRACTION": ".5"}, {"allocator": "default", "memory_fraction": 0.5}),
+    ],
+)
+@pytest.mark.parametrize(
+    "steps", ["import jax; bridges.install()", "bridges.install(); import jax"]
+)
+def test_its_backend_starts_with_our_settings_unless_the_user_has_others(steps, settings, options):
+    script(f"""
+        import os, bridges
+        {steps}
+        for name, value in {settings}.items():
+            os.environ.setdefault(name, value)
+        assert jax.devices() == {options}
+        assert {{name for name in os.environ if name.startswith("XLA")}} == set({settings})
+    """)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("steps", ["bridges.uninstall()", "bridges.install(libraries=['cupy'])"])
+def test_it_is_left_alone_without_a_pool_or_when_it_is_left_out(steps):
+    script(f"""
+        import bridges, jax
+        bridges.install()
+        {steps}
+        assert jax.devices() == {{"allocator": "default"}}
+    """)
+
+
+@pytest.mark.fake
+def test_the_drivers_pool_goes_on_keeping_memory_after_jax_has_started():
+    script("""
+        import bridges, jax
+        bridges.install("driver").snapshot()
+        jax.devices()
+        assert fake.thresholds[1] > 1 << 60 and bridges.snapshot().libraries["jax"].shared
+    """)
+
+
+def test_a_backend_that_has_started_already_is_named_with_the_remedy():
+    script(
+        """
+        import pytest, bridges, jax
+        jax.devices()
+        bridges.install()
+        assert "before JAX's first operation" in str(bridges.snapshot())
+        with pytest.raises(RuntimeError, match="started before install"):
+            bridges.install(libraries=["JAX"])
+        """,
+        XLA_CLIENT_MEM_FRACTION=".01",
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize(("name", "most"), [("auto", 2.25), ("direct", 1.25), ("driver", 1.25)])
+def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
+    script(f"""
+        import jax, jax.numpy as jnp, bridges
+        from numba import cuda
+        from tests.support import GIB, allocate, fill
+        bridges.install({name!r})
+        x = jnp.arange(12.0).reshape(3, 4)
+        assert bridges.to_cupy(x).sum() == 66 == bridges.to_numba(x).copy_to_host().sum()
+        jnp.ones(8, jnp.uint8).block_until_ready()
+        free = lambda: bridges.snapshot().card_free_bytes
+        at_first, least = free(), free()
+        for library in ("jax", "numba", "cupy") * 2:
+            if library == "jax":
+                array = jnp.ones(GIB, jnp.uint8).block_until_ready()
+            else:
+                fill(array := allocate(library, GIB), 1, GIB)
+            least = min(least, free())
+            del array
+        assert GIB // 2 < at_first - least < {most} * GIB, (at_first - least) / GIB
+        assert at_first > 0.9 * bridges.snapshot().card_total_bytes
+        assert bridges.snapshot().libraries["jax"].shared == {name == "driver"}
+        jnp.ones(GIB, jnp.uint8).block_until_ready()
+        bridges.trim()
+        assert free() > at_first - GIB // 4
+    """)
