@@ -10,13 +10,14 @@ import bridges.dask
 from tests.support import ACTIVATE, FAKE, MIB, allocate, script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+PRELOAD = f"{ACTIVATE}; tests.fake.add_packages()"
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
 
 
 @pytest.fixture
 def client():
     with (
-        LocalCluster(n_workers=1, preload=[ACTIVATE] * FAKE, **LOOPBACK) as cluster,
+        LocalCluster(n_workers=1, preload=[PRELOAD] * FAKE, **LOOPBACK) as cluster,
         Client(cluster) as client,
     ):
         yield client
@@ -37,6 +38,19 @@ def test_present_new_and_restarted_workers_get_the_pool(client):
     assert pools_of(client) == [("driver", 256 * MIB)] * 2
     table = str(bridges.dask.snapshots(client))
     assert table.count("tcp://127.0.0.1") == 2 and "512.0 MiB" in table.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["torch", "auto"])
+def test_workers_share_with_pytorch(client, name):
+    def take_turns():
+        for library in ("torch", "cupy", "numba", "torch"):
+            allocate(library, 256 * MIB)
+
+    bridges.dask.install(client, name)
+    client.submit(take_turns).result()
+    (now,) = bridges.dask.snapshots(client).values()
+    assert now.source == "torch" and now.libraries["torch"].shared
+    assert now.peak_bytes == 256 * MIB
 
 
 def test_an_out_of_memory_error_reaches_the_client_whole(client):

@@ -27,7 +27,7 @@ def test_the_race_matrix(name, record_property):
     cells = [*itertools.product(sharing, sharing), ("torch", "torch")]
     cells += [("rmm natively", "numba")] if sharing else []
     cells += [("torch", "numba"), ("numba", "torch"), ("torch natively", "numba")] * (
-        name == "driver"
+        name in ("driver", "torch")
     )
     for (frees, allocates), size in itertools.product(cells, ["small", "large"]):
         assert f"{frees} > {allocates}, {size}" in unsafe["wrong"], (

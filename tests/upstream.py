@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-POOLS = "cupy", "rmm", "driver", "direct"
+POOLS = "cupy", "rmm", "torch", "driver", "direct"
 MEMORY_TESTS = [
     "cudadrv",
     *(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -16,6 +18,8 @@ from rich.text import Text
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges.errors import StateError
+
+_MOST_STARTED = 6
 
 
 @contextlib.contextmanager
@@ -32,12 +36,38 @@ def progress(step: str) -> Iterator[None]:
 
 def in_new_process(module: str, *arguments: str) -> Any:
     """Run `module`, and return the JSON on its last line. An allocator cannot be fully undone."""
-    done = subprocess.run(
-        [sys.executable, "-m", module, *arguments], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise StateError(f"{module} {' '.join(arguments)} failed:\n{done.stderr.strip()}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return in_new_processes(module, [arguments])[0]
+
+
+def in_new_processes(module: str, runs: Sequence[Sequence[str]]) -> list[Any]:
+    """The same for several runs, one after the other.
+
+    Each must call `wait_for_turn` before it uses the GPU. The next few are started early, since
+    their imports take longer than their work.
+    """
+    started: collections.deque[subprocess.Popen[str]] = collections.deque()
+    commands = ([sys.executable, "-m", module, *arguments] for arguments in runs)
+    results = []
+    try:
+        for arguments in runs:
+            for command in itertools.islice(commands, _MOST_STARTED - len(started)):
+                pipe = subprocess.PIPE
+                started.append(
+                    subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+                )
+            output, errors = started[0].communicate()
+            if started.popleft().returncode:
+                raise StateError(f"{module} {' '.join(arguments)} failed:\n{errors.strip()}")
+            results.append(json.loads(output.splitlines()[-1]))
+    finally:
+        for process in started:
+            process.kill()
+            process.communicate()
+    return results
+
+
+def wait_for_turn() -> None:
+    sys.stdin.read()
 
 
 class CardPeak:

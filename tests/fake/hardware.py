@@ -26,7 +26,9 @@ class Space:
         self._free_bytes = nbytes
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._backing))
         self.taken = {}
-        self._gaps = [(self.start, self.start + addresses)]  # Sorted, and never touching each other.
+        self._gaps = [
+            (self.start, self.start + addresses)
+        ]  # Sorted, and never touching each other.
 
     def allocate(self, nbytes):
         size = nbytes + -nbytes % 256

@@ -13,8 +13,15 @@ import bridges
 
 BUILT_IN, CUPY_PLUGIN, RMM_PLUGIN = "defaults", "CuPy-pool plugin", "RMM's plugins"
 LEAN_PLUGIN = "the same, lean"
-POOLS = {"CupyPool": "cupy", "RmmPool": "rmm", "DriverPool": "driver"}
-PEER_OF = {"CupyPool": CUPY_PLUGIN, "RmmPool": RMM_PLUGIN, "DriverPool": RMM_PLUGIN}
+PEERS = BUILT_IN, CUPY_PLUGIN, LEAN_PLUGIN, RMM_PLUGIN
+PLAIN = "install()"
+POOLS = {
+    PLAIN: "auto",
+    "CupyPool": "cupy",
+    "RmmPool": "rmm",
+    "TorchPool": "torch",
+    "DriverPool": "driver",
+}
 
 
 class UsualCupyPlugin(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
