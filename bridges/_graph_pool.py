@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from bridges._clients import libraries
+from bridges import _libraries as libraries
 from bridges._cuda import api, captures
 from bridges._cuda.context import gpus
 from bridges._cuda.graphs import let_end

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from bridges._clients import session
-from bridges._clients.libraries import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
 from bridges._cuda import api, presence
 from bridges._engine.blocks import Block
+from bridges._libraries import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
 from bridges._policy import borrowing, recovery
 from bridges._policy.client import outside
 from bridges._policy.device_pool import device_pools
@@ -64,6 +64,7 @@ def install(
     stream_safe: bool = _UNCHANGED,
     hold_limit: int | float | str | None = _UNCHANGED,
     release_after: float | str | None = _UNCHANGED,
+    fast_launch: bool = _UNCHANGED,
 ) -> Pool:
     """Put Numba, CuPy, RMM, cuda.core and PyTorch on one pool, now or when they are imported.
 
@@ -78,8 +79,9 @@ def install(
     stream_safe: whether freed blocks wait for every stream. At first True.
     hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
     release_after: seconds at rest after which idle memory goes back to the card. At first None.
+    fast_launch: whether Numba's kernels are launched by our shorter way. At first True.
     """
-    changes = checked_options(pool, limit, stream_safe, hold_limit, release_after)
+    changes = checked_options(pool, limit, stream_safe, hold_limit, release_after, fast_launch)
     if libraries is not _UNCHANGED and libraries is not None:
         libraries = parse_libraries(libraries)
     if simulated():
@@ -103,6 +105,7 @@ def checked_options(
     stream_safe: object = _UNCHANGED,
     hold_limit: object = _UNCHANGED,
     release_after: object = _UNCHANGED,
+    fast_launch: object = _UNCHANGED,
 ) -> dict[str, Any]:
     """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
     if not isinstance(pool, Pool):
@@ -113,10 +116,11 @@ def checked_options(
             changes[name] = None if size is None else parse_size(size, name)
     if changes.get("limit") in (0, Share(0)):
         raise ValueError("a limit of 0 would allow no allocation; use limit=None for no limit")
-    if stream_safe is not _UNCHANGED:
-        if stream_safe not in (True, False):
-            raise TypeError(f"stream_safe must be True or False, not {stream_safe!r}")
-        changes["stream_safe"] = bool(stream_safe)
+    for name, switch in (("stream_safe", stream_safe), ("fast_launch", fast_launch)):
+        if switch is not _UNCHANGED:
+            if switch not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {switch!r}")
+            changes[name] = bool(switch)
     if release_after is not _UNCHANGED:
         never = release_after is None
         changes["release_after"] = None if never else parse_seconds(release_after, "release_after")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from bridges._clients import libraries, session
+from bridges import _libraries as libraries
+from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from bridges import _install
-from bridges._clients.libraries import parse_libraries, plain
 from bridges._insight import tables
+from bridges._libraries import parse_libraries, plain
 from bridges._reports import html, text
 from bridges._reports.snapshot import Snapshot
 from bridges.errors import MissingPackageError
@@ -49,13 +50,7 @@ def install(client: Any, pool: str = "auto", **options: Any) -> Any:
     """
     if not isinstance(pool, str):
         raise TypeError(f"each worker makes its own pool, so give its name, not {pool!r}")
-    if unknown := options.keys() - {
-        "limit",
-        "libraries",
-        "stream_safe",
-        "hold_limit",
-        "release_after",
-    }:
+    if unknown := options.keys() - inspect.signature(_install.install).parameters.keys():
         raise TypeError(f"install() has no option {', '.join(sorted(unknown))}")
     if options.get("libraries") is not None:
         options["libraries"] = sorted(parse_libraries(options["libraries"]))

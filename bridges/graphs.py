@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bridges._clients.numba import packages
 from bridges._cuda import api, captures, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
 from bridges._engine.pausing import pause
 from bridges._graph_pool import GraphPool
+from bridges._interop import packages
 from bridges._policy.installed import installed
 from bridges.errors import DriverError, StateError
 

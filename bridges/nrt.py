@@ -6,9 +6,10 @@ That memory comes from the device heap, which CUDA sets aside. No pool supplies 
 from __future__ import annotations
 
 from bridges._clients import session
-from bridges._clients.numba import heap, packages
+from bridges._clients.numba import heap
 from bridges._cuda import api
 from bridges._cuda.context import gpus
+from bridges._interop import packages
 from bridges._reports.snapshot import HeapStats
 from bridges._sizes import in_bytes, parse_size, pretty
 from bridges.errors import StateError, out_of_memory

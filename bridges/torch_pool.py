@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bridges._clients import libraries, session
+from bridges import _libraries as libraries
+from bridges._clients import session
 from bridges._clients.torch import backend
 from bridges._clients.torch.client import TorchClient
 from bridges._policy.client import clients

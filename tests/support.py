@@ -72,6 +72,16 @@ def allocate(library, nbytes):
 LIBRARIES = ("numba", "helper", "cupy", "rmm", "cuda.core")
 
 
+class Exporter:
+    """An array that knows nothing but the array interface."""
+
+    def __init__(self, source, nbytes=8, **extra):
+        self.source = source
+        data = address(source), False
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": data, "version": 3}
+        self.__cuda_array_interface__ = interface | extra
+
+
 def engine_of(pool, device=0):
     return state_of(pool).on(device).engine
 

@@ -9,10 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bridges
+from bridges._helpers.loaded import loaded
 from bridges._interop import numba_arrays
-from bridges._interop.loaded import loaded
-from bridges._policy.client import clients
-from tests.support import NUMBA, address
+from tests.support import address
 
 RECORD = np.dtype([("a", "i4"), ("b", "f8")], align=True)
 
@@ -111,10 +110,8 @@ def test_a_numba_with_other_private_parts_gets_the_public_constructor(cuda, monk
         self.novelty = 1
 
     monkeypatch.setattr(kind, "__init__", newer)
-    monkeypatch.setattr(clients[NUMBA], "features_off", {})
     monkeypatch.setattr(loaded, "arrays", numba_arrays.Arrays(loaded.arrays.numba))
     assert bridges.device_array(3).novelty == 1
-    assert "faster new arrays" in bridges.snapshot().libraries[NUMBA].reason
 
 
 def test_with_no_pool_it_is_numbas_own(cuda):

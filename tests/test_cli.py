@@ -40,6 +40,17 @@ def test_run_passes_arguments_and_writes_one_file(folder):
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"]
 
 
+def test_run_takes_a_module_or_a_package_as_python_does(folder):
+    (folder / "jobs").mkdir()
+    (folder / "jobs" / "__init__.py").write_text("import cupy; early = cupy.empty(1 << 20, 'u1')")
+    (folder / "jobs" / "__main__.py").write_text(
+        "import sys; from . import early; print(__name__, sys.argv[1:]); sys.exit(3)"
+    )
+    done = command("run", "--pool", "cupy", "-m", "jobs", "-m", "--pool", cwd=folder)
+    assert (done.returncode, done.stdout) == (3, "__main__ ['-m', '--pool']\n")
+    assert "Peak: 1.0 MiB" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("ending", "code", "message"),
     [("sys.exit(7)", 7, ""), ("sys.exit('why')", 1, "why"), ("1 / 0", 1, "ZeroDivisionError")],
@@ -58,6 +69,9 @@ def test_run_keeps_the_exit_code(folder, ending, code, message):
         (["--pool", "best", "beside.py"], "choose from"),
         (["--report", "no/such/out.html", "beside.py"], "folder that exists"),
         (["--report", "beside.py", "my <b>job.py"], "overwrite"),
+        (["--report", "/proc/out.html", "my <b>job.py"], "/proc/out.html"),
+        (["--report", "x" * 300 + ".html", "my <b>job.py"], "too long"),
+        (["-m", "missing.module"], "no module"),
     ],
 )
 def test_run_refuses_bad_input_before_the_script_starts(folder, arguments, message):

@@ -28,7 +28,7 @@ def test_a_pipeline_on_50_million_rows_matches_pandas(trips, name, first):
         from concurrent.futures import ThreadPoolExecutor
         from bridges._cli.bench import trips
 
-        totals = trips.on_gpu({path!r}, bridges.device_array, bridges.to_numba, bridges.to_cupy)
+        totals = trips.on_gpu({path!r})
         np.testing.assert_allclose(totals, {expected}, rtol=1e-6)
         now = bridges.snapshot()
         assert all(now.libraries[name].shared for name in ("numba", "cupy", "rmm"))

@@ -253,7 +253,7 @@ def test_under_the_simulator_nothing_is_attached():
 def test_we_agree_with_numba_on_whether_the_simulator_is_on(value):
     code = """if True:
         import warnings
-        from bridges._clients.libraries import simulated
+        from bridges._libraries import simulated
         ours = simulated()
         warnings.simplefilter("ignore")
         from numba import cuda

@@ -141,21 +141,6 @@ def test_another_process_opens_blocks_inside_a_slab(cuda, name):
     assert printed.split() == ["1000", "2007"]
 
 
-def test_the_short_cut_at_a_launch_gives_what_numba_would():
-    script("""
-        import bridges
-        from numba.cuda import args, device_array, dispatcher
-        bridges.install("driver")
-        assert args.InOut.to_device is not args.Out.to_device
-        for array in (device_array((4, 6)), device_array(9)[1::2], bridges.device_array(0)):
-            hint, write_backs = dispatcher.wrap_arg(array), []
-            assert hint.to_device(write_backs) is args.Out.to_device(hint, write_backs)
-            assert not write_backs
-        bridges.uninstall()
-        assert args.InOut.to_device is args.Out.to_device
-    """)
-
-
 BOTH = """
     import numba.cuda, numba_cuda_mlir.cuda, numpy as np, bridges
     both = numba.cuda, numba_cuda_mlir.cuda
@@ -198,7 +183,7 @@ def test_the_helpers_make_arrays_of_the_successor_when_it_is_alone():
         bridges.install("driver")
         from numba_cuda_mlir import cuda
         array = bridges.device_array((2, 3))
-        assert type(array) is cuda.DeviceNDArray and bridges._interop.loaded.loaded.arrays.fast
+        assert type(array) is cuda.DeviceNDArray and bridges._helpers.loaded.loaded.arrays.fast
         assert bridges.snapshot().blocks[0].library == "numba-cuda-mlir"
         assert "numba.cuda" not in sys.modules
     """)

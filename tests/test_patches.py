@@ -31,7 +31,10 @@ AFTER_A_CHANGE = """
         ("rmm", "rmm", "module.rmm._initialize = 3", "rmm.reinitialize()"),
         ("cupy", "cupy", "del module.cuda.stream._BaseStream", "defer_cleanup()"),
         ("numba", "numba.cuda", "del module.cudadrv.driver.Device.reset", "cuda.close()"),
-        ("numba", "numba.cuda", "del module.args.InOut", "faster launches"),
+        ("numba", "numba.cuda", "del module.dispatcher._LAUNCH_CONFIG_KW", "faster launches"),
+        ("numba", "numba.cuda", "import numba_cuda as n; n.__version__ = '0.31.0'", "0.31.0"),
+        ("numba", "numba.cuda", "del module.dispatcher._LaunchConfiguration", "foreign arguments"),
+        ("numba", "numba.cuda", "del module.api.to_device", "faster new arrays"),
     ],
 )
 def test_one_feature_is_off_and_the_snapshot_and_the_doctor_say_so(

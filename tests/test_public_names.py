@@ -14,7 +14,7 @@ SIGNATURES = {
     "bridges": {
         "install": (
             "(pool='auto', *, limit=<unchanged>, libraries=<unchanged>, stream_safe=<unchanged>, "
-            "hold_limit=<unchanged>, release_after=<unchanged>)"
+            "hold_limit=<unchanged>, release_after=<unchanged>, fast_launch=<unchanged>)"
         ),
         "uninstall": "()",
         "current_pool": "()",
@@ -30,6 +30,7 @@ SIGNATURES = {
         ),
         "to_numba": "(array, *, stream=None)",
         "to_cupy": "(array, *, stream=None)",
+        "to_torch": "(array, *, stream=None)",
         "Pool": "()",
         "CupyPool": "(pool=None)",
         "RmmPool": "(resource=None)",

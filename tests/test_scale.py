@@ -37,7 +37,7 @@ def test_finding_the_block_around_an_address_does_not_list_the_others():
     pool = bridges.install("cupy")
     blocks = [pool.allocate(512) for _ in range(2000)]
     blocks.append(pool.allocate(3000))
-    inside, slab = blocks[-1].ptr + 2000, Location(0, False, 1 << 62, True)
+    inside, slab = blocks[-1].ptr + 2000, Location(0, False, 0, 1 << 62, True)
     tracemalloc.start()
     try:
         bounds.check(inside, 1000, slab, "it")

@@ -42,6 +42,7 @@ def test_a_custom_op_of_cupy_and_numba_trains_under_reduce_overhead(after_start)
             doubled = bridges.to_cupy(x.detach(), stream=stream) * 2
             product = cuda.device_array(x.numel(), np.float32)
             multiply[4, 256, stream](product, doubled, y.detach())
+            multiply[4, 256, stream](out, x.detach(), cuda.as_cuda_array(y.detach()))
             bridges.to_cupy(out, stream=stream)[:] = bridges.to_cupy(product, stream=stream)
         return out
 
@@ -62,11 +63,13 @@ def test_a_custom_op_of_cupy_and_numba_trains_under_reduce_overhead(after_start)
     for step in range(6):
         torch.compiler.cudagraph_mark_step_begin()
         x = torch.rand(1000, device="cuda", requires_grad=True)
-        loss(x).backward()
+        result = loss(x)
+        multiply[1, 1](cupy.empty(1, "f4"), result.detach()[None], x.detach())
+        result.backward()
         plain = x.detach().requires_grad_()
         ((2 * (plain + 1) * plain * 3) ** 2).sum().backward()
         assert torch.allclose(x.grad, plain.grad, rtol=1e-4), step
-        x.grad = None
+        x.grad = result = None
         others = [cupy.full(1000, 7, "f4") for _ in range(300)]
         churn()
     assert all((array == 7).all() for array in others)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bridges
-from tests.support import MIB, address, allocate
+from tests.support import MIB, Exporter, address, allocate
 
 VIEWS = {
     "whole": lambda x: x,
@@ -20,15 +20,6 @@ VIEWS = {
     "empty": lambda x: x[:0],
     "broadcast": lambda x: cupy.broadcast_to(x[0], (3, 6)),
 }
-
-
-class Exporter:
-    """Knows nothing but the array interface."""
-
-    def __init__(self, source, **extra):
-        self.source = source
-        data = address(source), False
-        self.__cuda_array_interface__ = {"shape": (8,), "typestr": "|u1", "data": data, **extra}
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -159,12 +150,3 @@ def test_a_small_slice_does_not_hide_a_large_parent_from_the_hold_limit(ours):
     while parents:
         bridges.to_cupy(parents.pop()[:10])
     assert not any(pointer() for pointer in pointers)
-
-
-def test_odd_strides_are_exported_truly_or_refused():
-    bridges.install("cupy")
-    source = cupy.ndarray((4, 6), np.float32)
-    broadcast = bridges.to_numba(VIEWS["broadcast"](source))
-    assert broadcast.__cuda_array_interface__["strides"] == (0, 4)
-    with pytest.raises(NotImplementedError, match="slice before"):
-        bridges.to_numba(source[::-1])[1:]

@@ -36,17 +36,17 @@ def progress(step: str) -> Iterator[None]:
 
 def in_new_process(module: str, *arguments: str) -> Any:
     """Run `module`, and return the JSON on its last line. An allocator cannot be fully undone."""
-    return in_new_processes(module, [arguments])[0]
+    return in_new_processes([(module, *arguments)])[0]
 
 
-def in_new_processes(module: str, runs: Sequence[Sequence[str]]) -> list[Any]:
-    """The same for several runs, one after the other.
+def in_new_processes(runs: Sequence[Sequence[str]]) -> list[Any]:
+    """The same for several runs, one after the other. Each is a module and its arguments.
 
     Each must call `wait_for_turn` before it uses the GPU. The next few are started early, since
     their imports take longer than their work.
     """
     started: collections.deque[subprocess.Popen[str]] = collections.deque()
-    commands = ([sys.executable, "-m", module, *arguments] for arguments in runs)
+    commands = ([sys.executable, "-m", *arguments] for arguments in runs)
     results = []
     try:
         for arguments in runs:
@@ -57,7 +57,7 @@ def in_new_processes(module: str, runs: Sequence[Sequence[str]]) -> list[Any]:
                 )
             output, errors = started[0].communicate()
             if started.popleft().returncode:
-                raise StateError(f"{module} {' '.join(arguments)} failed:\n{errors.strip()}")
+                raise StateError(f"{' '.join(arguments)} failed:\n{errors.strip()}")
             results.append(json.loads(output.splitlines()[-1]))
     finally:
         for process in started:

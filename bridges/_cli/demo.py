@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import bridges
+from bridges import _libraries as libraries
 from bridges._cli.console import CardPeak, in_new_process, progress
-from bridges._clients import libraries
 from bridges._cuda import api
 from bridges._reports import text
 from bridges._reports.table import Table

@@ -26,7 +26,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--pool", default="auto", help="auto, cupy, rmm, torch, driver or direct")
     run.add_argument("--limit", help='the most that the pool may take: "8GiB", "80%%"')
     run.add_argument("--report", metavar="OUT.html", help="also write a report, as one file")
-    run.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
+    run.add_argument(
+        "script", nargs=argparse.PARSER, help="the script or module, then its arguments"
+    )
 
     bench = commands.add_parser("bench", help="measure bridges beside its peers")
     bench.add_argument(

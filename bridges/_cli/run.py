@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import os
+import runpy
 import sys
 import threading
 import types
@@ -14,9 +16,9 @@ import wrapt
 
 from bridges import _install
 from bridges._clients import session
-from bridges._clients.libraries import LIBRARIES, plain
 from bridges._insight import plot, tables
 from bridges._insight.tracking import Tracker, track
+from bridges._libraries import LIBRARIES, plain
 from bridges._reports import html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
@@ -53,15 +55,18 @@ def main(arguments: argparse.Namespace) -> int:
     argv = arguments.script[arguments.script[0] == "--" :]
     # Absolute, since the script may change directory.
     report = arguments.report and Path(arguments.report).expanduser().absolute()
+    script = None if arguments.is_module else Path(argv[0])
+    sys.path.insert(0, str(Path.cwd() if script is None else script.resolve().parent))
     try:
-        _check_paths(Path(argv[0]), report)
+        _check_program(argv[0], script)
+        if report:
+            _check_report(report, script)
         bridge = _Session(arguments.pool, arguments.limit)
-    except ValueError as error:
-        print(f"bridges run: {error}", file=sys.stderr)
+    except (ValueError, OSError) as error:
+        print(text.printable(f"bridges run: {error}"), file=sys.stderr)
         return 2
-    sys.argv, process = argv, os.getpid()
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-    code = _execute(Path(argv[0]).absolute())
+    sys.argv, process = list(argv), os.getpid()
+    code = _execute(argv[0] if script is None else script.absolute())
     if os.getpid() == process:
         try:
             _summarize(bridge, " ".join(argv), report)
@@ -92,25 +97,37 @@ def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
         _say(f"\nReport: {text.printable(str(report))}")
 
 
-def _check_paths(script: Path, report: Path | None) -> None:
-    """Before the script runs, so that a typing mistake does not cost its run."""
-    if not script.is_file():
-        raise ValueError(f"there is no script {str(script)!r}")
-    if report is None:
-        return
+def _check_program(name: str, script: Path | None) -> None:
+    if script is not None and not script.is_file():
+        raise ValueError(f"there is no script {name!r}")
+    # Looking further would import the package, and so run some of the program.
+    package = name.partition(".")[0]
+    if script is None and not (package and importlib.util.find_spec(package)):
+        raise ValueError(f"there is no module {name!r}")
+
+
+def _check_report(report: Path, script: Path | None) -> None:
+    """This comes before the script runs, so that a typing mistake does not cost its run."""
     if report.is_dir() or not report.parent.is_dir():
         raise ValueError(f"--report needs a file in a folder that exists, not {str(report)!r}")
-    if report.suffix == ".py" or (report.exists() and report.samefile(script)):
+    is_new = not report.exists()
+    if report.suffix == ".py" or (script and not is_new and report.samefile(script)):
         raise ValueError(f"--report would overwrite the script {str(report)!r}; name an .html file")
+    report.open("a").close()
+    if is_new:
+        report.resolve().unlink()
 
 
-def _execute(script: Path) -> int:
+def _execute(program: Path | str) -> int:
     """Run it as Python would: as `__main__` for good, and until its threads have ended."""
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = str(script)
     try:
         try:
-            exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(module))
+            if isinstance(program, str):
+                runpy._run_module_as_main(program)  # type: ignore[attr-defined]
+            else:
+                module.__file__ = name = str(program)
+                exec(compile(program.read_bytes(), name, "exec", dont_inherit=True), vars(module))
             code = 0
         except (Exception, KeyboardInterrupt) as error:
             error.__traceback__ = frames = error.__traceback__ and error.__traceback__.tb_next

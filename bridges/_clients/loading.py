@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bridges._clients import libraries, patches
+from bridges import _libraries as libraries
+from bridges._clients import patches
 from bridges._policy.client import Client
 from bridges._policy.state import PoolState
 from bridges.errors import StateError

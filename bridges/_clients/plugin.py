@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from bridges._clients import session
-from bridges._clients.numba import packages
 from bridges._clients.numba.manager import NumbaManager
+from bridges._interop import packages
 from bridges._policy.state import PoolState
 
 

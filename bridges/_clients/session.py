@@ -11,12 +11,13 @@ from types import ModuleType
 
 import wrapt
 
-from bridges._clients import libraries
-from bridges._clients.libraries import LIBRARIES
+from bridges import _libraries as libraries
+from bridges._clients.cudf import REPLACE_ALLOCATORS_ON_IMPORT
 from bridges._clients.loading import load_client
 from bridges._clients.torch import backend
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
+from bridges._libraries import LIBRARIES
 from bridges._policy import borrowing, pinned, recovery
 from bridges._policy.client import Client, clients, known, switching
 from bridges._policy.installed import installed
@@ -32,8 +33,6 @@ wanted: frozenset[str] | None = None  # None stands for every library.
 # to move held blocks along, and they follow the installed pool's `stream_safe`.
 _resting: weakref.WeakSet[PoolState] = weakref.WeakSet()
 
-_REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
-
 
 def watch() -> None:
     """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
@@ -46,7 +45,7 @@ def _watch() -> None:
     known.extend(LIBRARIES)
     for name, library in LIBRARIES.items():
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
-    for module in _REPLACE_ALLOCATORS_ON_IMPORT:
+    for module in REPLACE_ALLOCATORS_ON_IMPORT:
         wrapt.register_post_import_hook(_take_back, module)
     wrapt.register_post_import_hook(_choose_torchs_backend, backend.EARLY_MODULE)
 

@@ -30,6 +30,7 @@ class Location(NamedTuple):
 
     device: int
     host_visible: bool
+    start: int
     end: int
     exportable: bool
 
@@ -43,7 +44,8 @@ def locate(ptr: int) -> Location | None:
     )
     if not kind:
         return None
-    return Location(device, bool(managed or kind == _HOST), int(start) + size, bool(ipc))
+    host_visible = bool(managed or kind == _HOST)
+    return Location(device, host_visible, int(start), int(start) + size, bool(ipc))
 
 
 def slab_around(ptr: int) -> tuple[int, int] | None:

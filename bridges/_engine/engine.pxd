@@ -4,11 +4,13 @@ from bridges._engine.blocks cimport Block, LiveBlocks
 from bridges._engine.held cimport HeldRegions
 from bridges._engine.source cimport Region, Source
 from bridges._engine.waiting cimport FenceQueue
+from bridges._engine.watched cimport Watched
 
 
 cdef class Engine(LiveBlocks):
     cdef public long long granularity
     cdef readonly HeldRegions held
+    cdef readonly Watched watched
 
     @cython.locals(least=cython.longlong, most=cython.longlong, block=Block, region=Region)
     cpdef Block reuse(self, long long nbytes, library)

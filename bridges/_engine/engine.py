@@ -12,6 +12,7 @@ from bridges._cuda.streams import Stream
 from bridges._engine.blocks import Block, LiveBlocks
 from bridges._engine.held import HeldRegions
 from bridges._engine.source import Region, Source
+from bridges._engine.watched import Watched
 from bridges._interrupts import absorb
 from bridges._leak import leak
 from bridges.errors import DriverError
@@ -36,6 +37,7 @@ class Engine(LiveBlocks):
         LiveBlocks.__init__(self, device, allocations, pool)
         self.granularity = 1  # That of the source that new blocks come from.
         self.held = HeldRegions(self.index, self._to_drop)  # The lock guards it.
+        self.watched = Watched()
 
     # Handing blocks out.
 
@@ -114,6 +116,7 @@ class Engine(LiveBlocks):
 
     def make_room(self, nbytes: int, source: Source) -> None:
         """Called before a request that no ready region fits goes to `source`."""
+        self.watched.count_some()
         # A source that joins neighbours can be kept from serving a large request by one small
         # region of ours, cut from the slab that it needs.
         large = source.caches and nbytes >= self.held.batch_bytes
@@ -127,6 +130,7 @@ class Engine(LiveBlocks):
         Returns whether any of it was borrowed.
         """
         at_first = self.held.owners_dropped
+        self.watched.drop_all()
         # Dropping a borrowed array can in its turn free a block of ours, or another such array.
         for _ in range(_LONGEST_CHAIN):
             before = self.held.owners_dropped
@@ -181,7 +185,7 @@ class Engine(LiveBlocks):
         return self.held.ready.find(least, most)
 
     def _leave_if_empty(self) -> None:
-        if self.is_unused():
+        if self.is_unused() and self.watched.is_empty():
             engines.discard(self)
 
     def _if_fences_allowed(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -15,9 +15,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from bridges import _install
-from bridges._clients.libraries import LIBRARIES, simulated
 from bridges._cuda import api
 from bridges._engine import engine
+from bridges._libraries import LIBRARIES, simulated
 from bridges._policy.client import clients
 from bridges._reports.snapshot import NOT_IMPORTED
 from bridges._reports.table import Table

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import gc
 
-from bridges._clients.numba import heap, packages
+from bridges._clients.numba import heap
 from bridges._cuda import api
 from bridges._insight import tables
 from bridges._insight.holders import holders
 from bridges._insight.records import Trace
 from bridges._insight.tracking import track
+from bridges._interop import packages
 from bridges._policy.client import clients, statuses
 from bridges._policy.installed import installed
 from bridges._policy.recovery import drain_all, empty_caches

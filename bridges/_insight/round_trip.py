@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bridges import _install
-from bridges._clients import libraries
-from bridges._interop.views import to_cupy, to_numba
+from bridges import _libraries as libraries
+from bridges._helpers.views import to_cupy, to_numba
 
 
 def round_trip(name: str) -> str:

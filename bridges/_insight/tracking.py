@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from bridges._clients.libraries import simulated
 from bridges._engine.blocks import Block, observers
 from bridges._insight import plot, tables
 from bridges._insight.recorder import Recorder
 from bridges._insight.records import Sample, Trace
+from bridges._libraries import simulated
 from bridges._policy.device_pool import DevicePool
 from bridges._policy.figures import PeakWatch
 from bridges._policy.installed import installed

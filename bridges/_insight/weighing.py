@@ -28,7 +28,7 @@ def _behind(keeper: Any) -> Memory | None:
     if isinstance(keeper, Owner) and keeper.block:
         keeper = keeper.block
     elif isinstance(keeper, Borrowed):
-        keeper = keeper.owner
+        keeper = keeper.viewed
     for candidate in keeper if type(keeper) is tuple else (keeper,):
         if scale := scale_for(type(candidate)):
             return scale(candidate)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridges._clients import libraries
+from bridges import _libraries as libraries
 from bridges._cuda import api, captures, memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, handle_of
-from bridges._interop import layout
+from bridges._interop import layout, tensors
 from bridges._policy import bounds
 
-_DLPACK_ON_GPU = (2, 13)  # device and managed memory
+_DLPACK_ON_GPU = (2, 13)  # These are device memory and managed memory.
+_NO_ORDER = -1
 
 
 class Described(NamedTuple):
@@ -21,21 +23,29 @@ class Described(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
     dtype: np.dtype[Any]
-    owner: object
-    stream: int | None  # that has work pending on it; None if that is ordered already
-    kept_bytes: int  # of the whole buffer that it is a part of, where that is known
+    stream: int | None  # The one with work pending on it, or None if that is ordered already.
+    read_only: bool = False
+    capsule: object = None  # The DLPack export that it was read from, which a view must keep.
 
 
-def describe(array: Any, consumer: int) -> Described:
+def describe(array: Any, consumer: int | None) -> Described:
+    """`consumer` is the stream that will use the array, or None if no order is wanted."""
     if getattr(array, "__cuda_ndarray__", False):
-        # Not through Numba's own interface, which drops fields and gets broadcast strides wrong.
+        # Numba's own interface would drop fields, and get the strides of a broadcast wrong.
         ptr, stream = array.device_ctypes_pointer.value or 0, handle_of(array.stream)
-        base = array.gpu_data.owner  # a pointer, or the array that `as_cuda_array` was given
-        kept = getattr(base, "nbytes", None) or getattr(base, "size", 0)
-        return Described(ptr, array.shape, array.strides, array.dtype, array, stream or None, kept)
-    on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_ON_GPU
-    is_cupys = type(array).__module__ == "cupy"  # DLPack would refuse its datetimes and records
-    if on_gpu and not is_cupys:
+        read_only = getattr(array, "_is_read_only", False)
+        return Described(ptr, array.shape, array.strides, array.dtype, stream, read_only)
+    if is_cupy_array(array):  # Its DLPack would refuse datetimes and records.
+        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+        return Described(array.data.ptr, array.shape, array.strides, array.dtype, stream)
+    if tensors.is_tensor(array):
+        tensors.check(array)
+        torch = tensors.loaded()
+        if (dtype := torch.dtypes.get(array.dtype)) is not None:
+            strides = tuple([step * dtype.itemsize for step in array.stride()])
+            stream = torch.current_stream(array.get_device())
+            return Described(array.data_ptr(), tuple(array.shape), strides, dtype, stream)
+    if _is_best_read_by_dlpack(array, consumer):
         return _by_dlpack(array, consumer)
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
@@ -52,33 +62,51 @@ def describe(array: Any, consumer: int) -> Described:
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V":
         dtype = np.dtype(getattr(array, "dtype", None) or interface.get("descr") or dtype)
-    # cuDF changes a Series in place by giving it other buffers, so its present one is kept too.
-    buffer = getattr(getattr(array, "_column", None), "data", None)
-    whole = array.data.mem if is_cupys else buffer
-    strides = interface.get("strides")
-    return Described(
-        interface["data"][0] or 0,
-        tuple(interface["shape"]),
-        None if strides is None else tuple(strides),
-        dtype,
-        array if buffer is None else (array, buffer),
-        interface.get("stream") or 0,
-        getattr(whole, "size", 0),
-    )
+    (ptr, read_only), given = interface["data"], interface.get("strides")
+    shape, steps = tuple(interface["shape"]), None if given is None else tuple(given)
+    return Described(ptr or 0, shape, steps, dtype, interface.get("stream") or 0, bool(read_only))
 
 
-def _by_dlpack(array: Any, consumer: int) -> Described:
+def is_on_gpu(thing: Any) -> bool:
+    """Whether `describe` has a way to read it."""
+    if is_cupy_array(thing) or _has_dlpack_on_gpu(thing):
+        return True
+    return hasattr(thing, "__cuda_array_interface__")
+
+
+def is_cupy_array(thing: object) -> bool:
+    kind = getattr(sys.modules.get("cupy"), "ndarray", None)
+    return kind is not None and isinstance(thing, kind)
+
+
+def is_jax_array(thing: object) -> bool:
+    return type(thing).__module__.startswith("jaxlib") and hasattr(thing, "sharding")
+
+
+def _is_best_read_by_dlpack(array: Any, consumer: int | None) -> bool:
+    # JAX's DLPack always orders a stream, which would break a capture.
+    if is_jax_array(array) and (consumer is None or captures.in_progress()):
+        return False
+    return _has_dlpack_on_gpu(array)
+
+
+def _has_dlpack_on_gpu(thing: Any) -> bool:
+    return hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_ON_GPU
+
+
+def _by_dlpack(array: Any, consumer: int | None) -> Described:
     libraries.require("cuda.core")
     from cuda.core.utils import StridedMemoryView
 
-    unordered = not consumer and captures.in_progress()
-    view = StridedMemoryView.from_dlpack(array, -1 if unordered else consumer or LEGACY)
+    if consumer is not None and (consumer or not captures.in_progress()):
+        stream = consumer or LEGACY
+    else:
+        stream = _NO_ORDER
+    view = StridedMemoryView.from_dlpack(array, stream)
     dtype = np.dtype(view.dtype)
     strides = view.strides and tuple(step * dtype.itemsize for step in view.strides)
-    # A tensor can be given other storage in place, so its present one is kept too.
-    storage = array.untyped_storage() if hasattr(array, "untyped_storage") else None
-    owner, kept = (view, array, storage), 0 if storage is None else storage.nbytes()
-    return Described(view.ptr or 0, tuple(view.shape), strides, dtype, owner, None, kept)
+    read_only = bool(view.readonly) or is_jax_array(array)
+    return Described(view.ptr or 0, tuple(view.shape), strides, dtype, None, read_only, view)
 
 
 def order(first: int, then: int, device: int, *, only_own_work: bool = False) -> None:

@@ -1,80 +1,123 @@
-"""What a view must keep alive, so that its memory is not reused while the GPU may touch it."""
+"""What must be kept alive, so that an array's memory is not reused while the GPU may touch it."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-from bridges._clients.numba.pointers import Pointer
-from bridges._clients.torch import routing
 from bridges._cuda import api, captures, memory
 from bridges._cuda.context import gpus
 from bridges._engine.blocks import Owner
 from bridges._engine.borrowed import Borrowed
-from bridges._policy import borrowing
+from bridges._interop import foreign, routing, tensors
+from bridges._interop.pointers import Pointer
+from bridges._policy import borrowing, bounds
 
 _LONGEST_CHAIN = 32
 
 
-def keep(owner: Any, start: int, nbytes: int, kept_bytes: int) -> tuple[object, int]:
-    """What to keep for a view of `nbytes` from `start`, and the device of that memory.
+def keep(array: Any, start: int, nbytes: int, capsule: object = None) -> Any:
+    """What a view of `nbytes` from `start` must keep: the Owner of a block, or a Borrowed."""
+    return keep_root(root_of(array, start, nbytes), start, nbytes, (array, capsule))
 
-    `kept_bytes` is the size of all that `owner` keeps alive, where that is known.
+
+def keep_root(root: Any, start: int, nbytes: int, viewed: object) -> Any:
+    if isinstance(root, Borrowed) or (isinstance(root, Owner) and root.block):
+        return root
+    if nbytes:
+        borrowed = _borrow(root, start, nbytes)
+    else:
+        borrowed = Borrowed(borrowing.source_for(api.current_device(), False), None, None, 0, 0)
+    borrowed.viewed, borrowed.start, borrowed.end = viewed, start, start + nbytes
+    return borrowed
+
+
+def place_of(keeper: Any) -> tuple[int, int]:
+    """The device of what `keep` returned, and an address that all views of that memory share."""
+    if isinstance(keeper, Borrowed):
+        return keeper.device, keeper.base
+    return keeper.block.device, keeper.block.ptr
+
+
+def root_of(array: Any, start: int, nbytes: int) -> Any:
+    """Follow a view of a view back to the object whose life decides when the memory is freed.
+
+    That may be the Owner of a block of ours, or memory that is borrowed already. The end of either
+    waits for a fence anyway. Keeping it, and not the views between, means that no chain piles up.
     """
-    if first := _first_owner(owner, start, start + nbytes):
-        return first
-    device = api.current_device()
-    if not nbytes:
-        return owner, device
-    if routing.is_under_way() and routing.is_in_a_private_pool(start):
-        # PyTorch counts the live tensors of such a pool, so we must not go on keeping one. In a
-        # capture, that pool itself keeps the memory for the graph. Outside one, a size past the
-        # hold limit has the tensor dropped with its view, behind a barrier.
-        if captures.in_progress():
-            return owner, device
-        kept_bytes = gpus[device].total_bytes
-    with gpus[device].current():
-        where = memory.locate(start)
-    # CUDA does not know a graph's own memory before the graph's first launch.
-    device, host_visible = (device, True) if where is None else (where.device, where.host_visible)
-    source = borrowing.source_for(device, host_visible)
-    return Borrowed(source, owner, start, start + nbytes, max(nbytes, kept_bytes)), device
-
-
-def keep_cupy(array: Any, start: int, nbytes: int) -> object:
-    data = array.data
-    if getattr(data.mem, "identity", "") == "Memory":  # It is device memory from a pool of CuPy's.
-        source = borrowing.source_for(data.device_id, False)
-        return Borrowed(source, array, start, start + nbytes, data.mem.size)
-    return keep(array, start, nbytes, data.mem.size)[0]
-
-
-def _first_owner(thing: Any, start: int, end: int) -> tuple[object, int] | None:
-    """Follow a view of a view back to a block of ours, or to memory that is borrowed already.
-
-    The end of either waits for a fence anyway. Keeping it, and not the views between, means that
-    no chain of views can pile up.
-    """
+    root = thing = array
     for _ in range(_LONGEST_CHAIN):
         if isinstance(thing, Owner) and (block := thing.block):
-            covers = block.ptr <= start and end <= block.ptr + block.nbytes
-            return (thing, block.device) if covers else None
+            covers = block.ptr <= start and start + nbytes <= block.ptr + block.nbytes
+            return thing if covers else root
         if isinstance(thing, Borrowed):
-            return (thing, thing.device) if thing.start <= start and end <= thing.end else None
+            return thing if thing.start <= start and start + nbytes <= thing.end else root
+        # An array with a buffer under it is the best root, since we hear at once of its end.
+        if _has_a_buffer(thing) or not (_is_numbas_pointer(thing) or _has_a_buffer(root)):
+            root = thing
         thing = _kept_by(thing)
         if thing is None:
             break
-    return None
+    return root
+
+
+def _has_a_buffer(thing: object) -> bool:
+    return foreign.is_cupy_array(thing) or tensors.is_tensor(thing)
+
+
+def _is_numbas_pointer(thing: object) -> bool:
+    return hasattr(type(thing), "device_pointer_value") or type(thing).__name__ == "OwnedPointer"
 
 
 def _kept_by(thing: Any) -> Any:
-    """The one object through which an array or a pointer of Numba's or CuPy's keeps its memory."""
+    """The one object through which a view or a pointer keeps its memory."""
     if isinstance(thing, Pointer):
         return thing.keeps
-    kind = type(thing)
-    if getattr(kind, "__cuda_ndarray__", False):
+    if getattr(type(thing), "__cuda_ndarray__", False):
         return thing.gpu_data
-    if kind.__name__ in ("MemoryPointer", "OwnedPointer") and kind.__module__.startswith("numba"):
-        return None if thing.owner is thing else thing.owner
-    if kind.__name__ == "ndarray" and kind.__module__ == "cupy":
+    if foreign.is_cupy_array(thing):
         return getattr(thing.data.mem, "_owner", None)
+    if _is_numbas_pointer(thing):  # One that "is managed" frees the memory itself.
+        return None if thing.owner is thing or thing.is_managed else thing.owner
+    if tensors.is_tensor(thing):
+        return getattr(thing.untyped_storage(), tensors.KEEPER, None)
     return None
+
+
+def _borrow(root: Any, start: int, nbytes: int) -> Borrowed:
+    """Find the buffer under `root`, and the array through which the program holds it."""
+    array = buffer = root
+    base, device = 0, None  # The device is set here only for plain device memory.
+    if foreign.is_cupy_array(root):
+        array, buffer = root if root.base is None else root.base, root.data.mem
+        base, nbytes = buffer.ptr, max(nbytes, buffer.size)
+        device = buffer.device_id if getattr(buffer, "identity", "") == "Memory" else None
+    elif tensors.is_tensor(root):
+        array, buffer = root if root._base is None else root._base, root.untyped_storage()
+        base, nbytes = buffer.data_ptr(), buffer.nbytes()
+        device = root.get_device() if tensors.loaded().owns(buffer) else None
+    elif foreign.is_jax_array(root):
+        # A second array on the same memory keeps it, and unlike DLPack lets JAX still donate it.
+        alias = sys.modules["jax"].make_array_from_single_device_arrays
+        buffer = alias(root.shape, root.sharding, [root])
+    elif (data := getattr(getattr(root, "_column", None), "data", None)) is not None:
+        # cuDF changes a Series in place by giving it other buffers, so we keep its present one.
+        array, buffer, nbytes = data.owner, data.owner.owner, max(nbytes, data.owner.size)
+    elif getattr(root, "__cuda_ndarray__", False):
+        array = buffer = root.gpu_data
+        nbytes = max(nbytes, getattr(buffer.owner, "size", 0))
+    if routing.is_under_way() and routing.is_in_a_private_pool(start):
+        # In a capture, that pool itself keeps the memory for the graph. Outside one, a size past
+        # the hold limit has the tensor dropped with its view, behind a barrier.
+        array, buffer = None, None if captures.in_progress() else buffer
+        nbytes = gpus[api.current_device()].total_bytes
+    if device is not None:
+        return Borrowed(borrowing.source_for(device, False), array, buffer, base, nbytes)
+    device = api.current_device()
+    with gpus[device].current():
+        where = memory.locate(start)
+    if where is None:  # CUDA does not know a graph's own memory before the graph's first launch.
+        return Borrowed(borrowing.source_for(device, True), array, buffer, base or start, nbytes)
+    base = base or bounds.start_of_block_around(start) or where.start
+    source = borrowing.source_for(where.device, where.host_visible)
+    return Borrowed(source, array, buffer, base, nbytes)

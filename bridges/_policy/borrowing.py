@@ -50,6 +50,7 @@ def engines_in_use() -> list[Engine]:
 
 def _add_source(device: int, host_visible: bool) -> BorrowedSource:
     new = BorrowedSource(_engine_for(device), host_visible)
+    new.may_count = _pool is not None
     return _sources.setdefault((device, host_visible), new)
 
 
@@ -66,8 +67,11 @@ def _choose_again(_: object) -> None:
 
 def _move_sources() -> None:
     for source in _sources.values():
-        before, source.engine = source.engine, _engine_for(source.device)
-        if before is not source.engine and before is _own_engines.get(source.device):
+        before, after = source.engine, _engine_for(source.device)
+        if before is not after or _pool is None:
+            before.watched.drop_all()
+        source.engine, source.may_count = after, _pool is not None
+        if before is not after and before is _own_engines.get(source.device):
             before.configure(0, before.held.safe)  # No later free would move its memory along.
 
 

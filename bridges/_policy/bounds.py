@@ -16,6 +16,11 @@ def check(ptr: int, nbytes: int, where: Location, what: str) -> None:
         )
 
 
+def start_of_block_around(ptr: int) -> int | None:
+    regions = (engine.index.around(ptr) for engine in engines.copy())
+    return next((region.ptr for region in regions if region), None)
+
+
 def _end_of_block_around(ptr: int, what: str) -> int | None:
     for engine in engines.copy():
         if region := engine.index.around(ptr):

@@ -30,6 +30,7 @@ _watches: weakref.WeakKeyDictionary[DevicePool, list[weakref.ref[PeakWatch]]] = 
 
 def read(pool: DevicePool, *, blocks: bool = True) -> Snapshot:
     """The pool's own figures. What the libraries have to say is not in them."""
+    pool.engine.watched.count_some()
     with pool.working():
         return pool.engine.locked(_read, pool, blocks)
 

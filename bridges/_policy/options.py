@@ -17,6 +17,7 @@ class Options:
     stream_safe: bool = True
     hold_limit: Size | None = None
     release_after: float | None = None
+    fast_launch: bool = True
     is_resting: bool = False  # The pool is no longer installed.
 
     def hold_bytes(self, card_bytes: int, limit_bytes: int | None = None) -> int:

@@ -13,6 +13,7 @@ from tests.fake.hardware import (
     CARD_BYTES,
     INVALID_CONTEXT,
     INVALID_HANDLE,
+    INVALID_VALUE,
     NO_DEVICE,
     NOT_INITIALIZED,
     NOT_READY,
@@ -268,6 +269,13 @@ class Driver(MemoryCalls, GraphCalls):
         if self._captured_events.get(event):
             self.join_capture(int(stream), event)
 
+    def cuLaunchKernel(self, function, *arguments):
+        *sizes, _shared, stream, _values, _extra = arguments
+        self._current()
+        if min(sizes) < 1:
+            raise Refusal(INVALID_VALUE)
+        self.run(0, 0, stream)
+
     def cuEventCreate(self, flags):
         event = next(self._handles)
         self._events[event] = self._current(), set()
@@ -304,4 +312,4 @@ class Driver(MemoryCalls, GraphCalls):
         self._wait_on_host(self._event(event))
 
 
-_NO_RESULT = {"cuInit", "cuEventQuery", "cuStreamQuery"}
+_NO_RESULT = {"cuInit", "cuEventQuery", "cuStreamQuery", "cuLaunchKernel"}

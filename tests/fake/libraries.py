@@ -4,6 +4,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
+from tests.fake import kernels
 from tests.fake.hardware import Slabs
 
 
@@ -156,6 +157,7 @@ def fake_cupy(driver, cupy):
     base.end_capture = lambda stream: Graph(stream)
     cuda.Stream, cuda.get_current_stream = Stream, current_stream
     cuda.MemoryPool, cuda.malloc_managed = MemoryPool, malloc_managed
+    kernels.fake_exports(driver, cupy)
     cupy.fft.config.get_plan_cache = dict
     cupy._default_memory_pool = MemoryPool()
     cuda.set_allocator(cupy._default_memory_pool.malloc)
@@ -244,6 +246,9 @@ FAKES = {
     "cuda.core.texture": fake_core,
     "numba.cuda.cudadrv.driver": fake_numba,
     "numba_cuda_mlir.numba_cuda.cudadrv.driver": fake_numba,
+    "numba.cuda.codegen": kernels.fake_loading,
+    "numba.cuda.cudadrv.devicearray": kernels.fake_reading,
+    "numba.cuda.dispatcher": kernels.fake_launching,
     "bridges._cuda.presence": fake_device_files,
     "cupy": fake_cupy,
     "rmm": fake_rmm,

@@ -11,11 +11,11 @@ import warnings
 from bridges.errors import MissingPackageError
 
 # With the package that each needs besides Numba and CuPy.
-SECTIONS = {"calls": "rmm", "features": None, "peak": "torch", "cudf": "cudf"}
+SECTIONS = {"calls": "rmm", "features": None, "peak": "torch", "programs": None, "cudf": "cudf"}
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from bridges._clients import libraries
+    from bridges import _libraries as libraries
     from bridges._cuda import api
     from bridges._reports import text
 

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-import bridges
 from bridges._cli.bench import peers, trips
-from bridges._cli.bench.timing import verdict
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._reports.table import Table
 from bridges._sizes import pretty
 
 _DEFAULTS, _HAND_WIRED = "cuDF's defaults", "hand-wired RMM pool"
-_SETUPS = _DEFAULTS, _HAND_WIRED, "RmmPool", "CupyPool", "DriverPool"
+_SETUPS = _DEFAULTS, _HAND_WIRED, peers.PLAIN, "CupyPool", "DriverPool"
+_WITH_TORCH = ("TorchPool",) if importlib.util.find_spec("torch") else ()
 _ROUNDS, _RUNS = 5, 5
 
 
@@ -32,20 +31,14 @@ def _using(setup: str) -> contextlib.AbstractContextManager[None]:
 
 
 def _time_and_peak(setup: str, path: str) -> tuple[list[float], int]:
-    import cupy
-    from numba import cuda
-
-    helpers: Any = cuda.device_array, cuda.as_cuda_array, cupy.asarray
-    if setup in peers.POOLS:
-        helpers = bridges.device_array, bridges.to_numba, bridges.to_cupy
     with _using(setup):
         with CardPeak() as peak:
             for _ in range(2):
-                trips.on_gpu(path, *helpers)
+                trips.on_gpu(path)
         times = []
         for _ in range(_RUNS):
             began = time.perf_counter()
-            trips.on_gpu(path, *helpers)
+            trips.on_gpu(path)
             times.append(time.perf_counter() - began)
     return times, peak.nbytes
 
@@ -53,14 +46,17 @@ def _time_and_peak(setup: str, path: str) -> tuple[list[float], int]:
 def _compare(path: str) -> dict[str, tuple[float, float]]:
     import cudf  # noqa: F401  (it sets the defaults)
 
-    _time_and_peak(_DEFAULTS, path)  # compiles, and loads the kernels
+    _time_and_peak(_DEFAULTS, path)  # This compiles and loads the kernels.
+    # PyTorch comes last, because once it has started, a plain install() would draw on it too.
     rounds = [{setup: _time_and_peak(setup, path) for setup in _SETUPS} for _ in range(_ROUNDS)]
+    for each in rounds:
+        each.update({setup: _time_and_peak(setup, path) for setup in _WITH_TORCH})
     return {
         setup: (
             float(np.median([each[setup][0] for each in rounds])),
             statistics.median(each[setup][1] for each in rounds),
         )
-        for setup in _SETUPS
+        for setup in rounds[0]
     }
 
 
@@ -71,20 +67,13 @@ def measure() -> list[Table]:
             trips.write(path)
         with progress("Timing the cuDF pipeline"):
             results = in_new_process(__name__, path)
-    wired_seconds, wired_peak = results[_HAND_WIRED]
-    rows = []
-    for setup, (seconds, peak) in results.items():
-        ratio, met = verdict(seconds / wired_seconds, "at most 1.05")
-        if seconds >= results[_DEFAULTS][0] or peak > wired_peak:
-            met = "NO"
-        rows.append(
-            (setup, f"{seconds * 1e3:.1f} ms", pretty(peak), ratio, met * (setup in peers.POOLS))
-        )
-    goal = (
-        "The goal: faster than the defaults, within 1.05 of the hand-wired time, at no higher peak."
-    )
-    columns = "", "time", "peak", "over hand-wired", "met"
-    return [Table(f"cuDF pipeline on {trips.ROWS:,} rows", columns, rows, [goal])]
+    wired = results[_HAND_WIRED][0]
+    rows = [
+        (setup, f"{seconds * 1e3:.1f} ms", f"{seconds / wired:.2f}", pretty(peak))
+        for setup, (seconds, peak) in results.items()
+    ]
+    columns = "", "time", "over hand-wired", "peak"
+    return [Table(f"cuDF pipeline on {trips.ROWS:,} rows", columns, rows)]
 
 
 if __name__ == "__main__":

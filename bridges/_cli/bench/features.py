@@ -12,7 +12,7 @@ from numba import cuda
 
 import bridges
 from bridges._cli.bench import kernels, peers
-from bridges._cli.bench.timing import interleaved, microseconds, verdict
+from bridges._cli.bench.timing import interleaved, microseconds
 from bridges._cli.console import progress
 from bridges._reports.table import Table
 from bridges._sizes import MIB
@@ -28,12 +28,12 @@ def _pinned() -> Row:
 
         return run
 
-    times = interleaved({"Numba": timer(peers.BUILT_IN, 2), "ours": timer("CupyPool", 100)}, 5)
-    return _faster("16 MiB pinned_array, against Numba's own", times["Numba"], times["ours"], 10)
+    times = interleaved({"Numba": timer(peers.BUILT_IN, 2), "ours": timer(peers.PLAIN, 100)}, 5)
+    return _compared("16 MiB pinned_array, with our cache", times["Numba"], times["ours"])
 
 
 def _replay() -> Row:
-    with peers.using("CupyPool"):
+    with peers.using(peers.PLAIN):
         start, stream = cupy.ones(1024, np.float32), cuda.stream()
         launch = kernels.add_one[4, 256, stream]
 
@@ -55,29 +55,25 @@ def _replay() -> Row:
             }
             times = interleaved(timers, 5)
         graph.close()
-    return _faster(
-        "20-kernel step replayed, against launched", times["launched"], times["replayed"], 5
-    )
+    return _compared("20-kernel step, with a graph", times["launched"], times["replayed"])
 
 
-def _faster(what: str, theirs: float, ours: float, times: int) -> Row:
-    goal = f"times faster, at least {times}"
-    return what, f"{theirs:.1f} us", f"{ours:.1f} us", goal, *verdict(theirs / ours, goal)
+def _compared(what: str, without: float, with_it: float) -> Row:
+    return what, f"{without:,.2f} us", f"{with_it:,.2f} us"
 
 
-def _tracking(name: str, new: Callable[..., Any]) -> Row:
-    # Run as the user's code, so that the search up the stack ends where it would for them.
-    call = eval(compile("lambda: new(1024)", "user.py", "eval"), {"__name__": "user", "new": new})
+def _tracking(name: str) -> Row:
+    # This is run as the user's code, so that the search up the stack ends where it would for them.
+    code = compile(f"lambda: {name}(1024)", "user.py", "eval")
+    call = eval(code, {"__name__": "user", "cupy": cupy, "cuda": cuda})
 
     def tracked() -> float:
         with bridges.track():
             return microseconds(call, 1024)
 
-    with peers.using("CupyPool"):
+    with peers.using(peers.PLAIN):
         times = interleaved({"off": lambda: microseconds(call, 1024), "on": tracked}, 7)
-    goal = "us more, at most 2"
-    figures = f"{times['off']:.2f} us", f"{times['on']:.2f} us"
-    return f"{name} under track()", *figures, goal, *verdict(times["on"] - times["off"], goal)
+    return _compared(f"{name}, with track()", times["off"], times["on"])
 
 
 class _Record:
@@ -86,21 +82,19 @@ class _Record:
 
 
 def _holders() -> Row:
-    with peers.using("CupyPool"):
+    with peers.using(peers.PLAIN):
         records: list[Any] = [_Record(number) for number in range(500_000)]
         records[-1].tags.append(cupy.empty(MIB))
         began = time.perf_counter()
         found = bridges.holders()
         seconds = time.perf_counter() - began
     assert found[0].name.endswith("[499999].tags[1]"), found
-    goal = "seconds, at most 2"
-    return (
-        "holders() among a million objects",
-        "",
-        f"{seconds:.2f} s",
-        goal,
-        *verdict(seconds, goal),
-    )
+    return "holders() among a million objects", "", f"{seconds:.2f} s"
+
+
+def _snapshot() -> Row:
+    with peers.using(peers.PLAIN):
+        return "snapshot()", "", f"{microseconds(bridges.snapshot, 100):,.0f} us"
 
 
 def measure() -> list[Table]:
@@ -108,9 +102,9 @@ def measure() -> list[Table]:
         rows = [
             _pinned(),
             _replay(),
-            _tracking("bridges.device_array", bridges.device_array),
-            _tracking("cupy.empty", cupy.empty),
-            _tracking("cuda.device_array", cuda.device_array),
+            _tracking("cupy.empty"),
+            _tracking("cuda.device_array"),
             _holders(),
+            _snapshot(),
         ]
-    return [Table("Features, on CupyPool", ("", "without", "with", "goal", "result", "met"), rows)]
+    return [Table(f"Features, under {peers.PLAIN}", ("", "without", "with"), rows)]

@@ -30,4 +30,17 @@ def _add_one(out: Any, values: Any) -> None:
         out[index] = values[index] + 1
 
 
-add_one = cuda.jit(_add_one)
+def _add(first: Any, second: Any, out: Any) -> None:
+    index = cuda.grid(1)
+    if index < out.size:
+        out[index] = first[index] + second[index]
+
+
+add_one, add = cuda.jit(_add_one), cuda.jit(_add)
+raw_add = cupy.RawKernel(
+    """extern "C" __global__ void add(float *first, float *second, float *out) {
+        int index = blockIdx.x * blockDim.x + threadIdx.x;
+        out[index] = first[index] + second[index];
+    }""",
+    "add",
+)

@@ -31,7 +31,8 @@ _WITH_JAX = peers.BUILT_IN, peers.CUPY_PLUGIN, peers.PLAIN, workloads.DRIVER
 def _peaks(title: str, setups: tuple[str, ...], columns: dict[str, str]) -> Table:
     runs = [(setup, workload) for setup in setups for workload in columns]
     with progress(f"Measuring: {title}"):
-        peaks = dict(zip(runs, in_new_processes(workloads.__name__, runs), strict=True))
+        results = in_new_processes([(workloads.__name__, *run) for run in runs])
+    peaks = dict(zip(runs, results, strict=True))
     cells = {run: "runs out" if peak is None else pretty(peak) for run, peak in peaks.items()}
     rows = [(setup, *(cells[setup, workload] for workload in columns)) for setup in setups]
     return Table(title, ("", *columns.values()), rows)

@@ -14,7 +14,7 @@ import bridges
 BUILT_IN, CUPY_PLUGIN, RMM_PLUGIN = "defaults", "CuPy-pool plugin", "RMM's plugins"
 LEAN_PLUGIN = "the same, lean"
 PEERS = BUILT_IN, CUPY_PLUGIN, LEAN_PLUGIN, RMM_PLUGIN
-PLAIN = "install()"
+PLAIN, FLOOR = "install()", "floor"
 POOLS = {
     PLAIN: "auto",
     "CupyPool": "cupy",
@@ -57,6 +57,9 @@ def using(name: str) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if name in POOLS:
             bridges.install(POOLS[name])
+            undo.callback(bridges.uninstall)
+        elif name == FLOOR:  # This has our launch, and plain CuPy for everything else.
+            bridges.install("cupy", libraries=["numba"], stream_safe=False)
             undo.callback(bridges.uninstall)
         elif name != BUILT_IN:
             undo.callback(setattr, context, "memory_manager", context.memory_manager)

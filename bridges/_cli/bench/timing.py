@@ -53,12 +53,3 @@ def interleaved(timers: Mapping[str, Callable[[], float]], rounds: int = 9) -> d
         for name, timer in timers.items():
             results[name].append(timer())
     return {name: statistics.median(times) for name, times in results.items()}
-
-
-def verdict(ratio: float, goal: str) -> tuple[str, str]:
-    """For a goal such as "at least 4" or "at most 1.2"."""
-    if goal.startswith("toward"):
-        return f"{ratio:.2f}", ""
-    bound = float(goal.rpartition(" ")[2])
-    met = ratio >= bound if "least" in goal else ratio <= bound
-    return f"{ratio:.2f}", "yes" if met else "NO"

@@ -40,15 +40,17 @@ def _price(fares: Any, starts: Any, km: Any) -> None:
 price = cuda.jit(_price)
 
 
-def on_gpu(path: str, new: Any, to_numba: Any, to_cupy: Any) -> Any:
+def on_gpu(path: str) -> Any:
     import cudf
     import cupy
 
     trips = cudf.read_parquet(path)
     trips = trips[trips["km"] > 2].reset_index(drop=True)
-    fares = new(len(trips), np.float64)
-    price[len(trips) // 256 + 1, 256](fares, to_numba(trips["start"]), to_numba(trips["km"]))
-    trips["fare"] = cupy.log1p(to_cupy(fares))
+    fares = cuda.device_array(len(trips), np.float64)
+    price[len(trips) // 256 + 1, 256](
+        fares, *map(cuda.as_cuda_array, (trips["start"], trips["km"]))
+    )
+    trips["fare"] = cupy.log1p(cupy.asarray(fares))
     totals = trips.merge(_zones(cudf), on="zone").groupby("district")["fare"].sum()
     return totals.sort_index().to_pandas()
 

@@ -7,18 +7,8 @@ from typing import Any
 import cupy
 
 from bridges._engine.blocks import own
+from bridges._interop.cupy_memory import SharedMemory
 from bridges._policy.allocator import Allocators
-
-
-class SharedMemory(cupy.cuda.UnownedMemory):
-    """A block of ours, as CuPy sees it. Its `_owner` frees the block."""
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        # Over managed memory, CuPy's own pool gives its memory objects `prefetch` and `advise`.
-        block = self._owner.block
-        return getattr(getattr(block._region and block._region.handle, "mem", block), name)
 
 
 class CupyAllocator:

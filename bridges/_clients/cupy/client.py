@@ -11,10 +11,10 @@ from typing import Any
 import cupy
 
 from bridges._clients import patches
+from bridges._clients.cudf import may_replace_rmm
 from bridges._clients.cupy import memory_pools
 from bridges._clients.cupy.allocator import CupyAllocator
 from bridges._clients.cupy.memory_pools import MemoryPool, free_idle, is_lost, pool_behind
-from bridges._clients.libraries import may_replace_rmm
 from bridges._cuda import api, captures
 from bridges._cuda.context import gpus
 from bridges._policy.client import Client, clients, outside, through_us

@@ -1,1 +1,1 @@
-"""numba-cuda and numba-cuda-mlir, from the same code. All use of their private parts is here."""
+"""numba-cuda and numba-cuda-mlir, from the same code."""

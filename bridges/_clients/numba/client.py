@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._clients.libraries import may_replace_rmm
-from bridges._clients.numba import heap, launch, packages
+from bridges._clients.cudf import may_replace_rmm
+from bridges._clients.numba import heap
 from bridges._clients.numba.manager import NumbaManager, class_for, serves_another
+from bridges._clients.numba.replacements import Replacements
 from bridges._cuda.context import gpus
+from bridges._interop import packages
 from bridges._policy import lifetime
 from bridges._policy.client import Client, clients, outside, through_us
 from bridges._policy.state import PoolState
@@ -29,7 +31,6 @@ class NumbaClient(Client):
             raise AttributeError("its driver module has no _memory_manager")
         # Other people's managers, to put back, and any that own the memory of older arrays.
         self._swapped_out: list[Any] = []
-        self._short_cut: launch.ShortCut | None = None
         with patches.feature(self, "going on after cuda.close()"):
             patches.wrap(self._driver.Device, "reset", self._reset_device)
         with patches.feature(self, "an array's own size in device_memory_size()"):
@@ -38,9 +39,7 @@ class NumbaClient(Client):
             size = functools.cached_property(lambda array: array.gpu_data.size)
             size.__set_name__(array_base, "_cuda_memsize_")
             array_base._cuda_memsize_ = size
-        if name == packages.NUMBA:  # Its successor launches natively.
-            with patches.feature(self, "faster launches"):
-                self._short_cut = launch.ShortCut(numba)
+        self._replacements = Replacements(self, numba)
         if {packages.NUMBA, packages.MLIR} <= {name, *clients}:
             with patches.feature(self, "numba-cuda's arrays in numba-cuda-mlir's kernels"):
                 packages.introduce()
@@ -57,8 +56,7 @@ class NumbaClient(Client):
         if not _is_ours(chosen):
             self._class_before = driver._memory_manager
         driver._memory_manager = ours = class_for(pool)
-        if self._short_cut:
-            self._short_cut.apply()
+        self._replacements.apply(pool.options)
         for context in contexts:
             old = context.memory_manager
             if not isinstance(old, ours) or serves_another(old, pool):
@@ -67,8 +65,7 @@ class NumbaClient(Client):
     def detach(self) -> None:
         driver = self._driver
         built_in = driver.NumbaCUDAMemoryManager
-        if self._short_cut:
-            self._short_cut.undo()
+        self._replacements.undo()
         if _is_ours(driver._memory_manager):
             driver._memory_manager = self._class_before or built_in
         for context in self._numba.contexts():
@@ -86,6 +83,7 @@ class NumbaClient(Client):
         return outside(f"it has left: its memory manager was set to {manager!r} after install()")
 
     def forget(self, device: int) -> None:
+        self._replacements.forget_contexts()
         # Numba resets only the manager in place. The others would free stale addresses later.
         for manager in self._swapped_out_of(device):
             self._swapped_out.remove(manager)

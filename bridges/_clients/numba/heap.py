@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bridges._clients.numba.packages import MLIR, NUMBA, NumbaPackage
 from bridges._cuda import captures, memory
 from bridges._cuda.context import gpus
+from bridges._interop.packages import MLIR, NUMBA, NumbaPackage
 from bridges._reports.snapshot import HeapStats
 
 _RUNTIMES = {

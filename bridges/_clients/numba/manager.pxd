@@ -1,4 +1,4 @@
-from bridges._clients.numba.pointers cimport PointerMaker
+from bridges._interop.pointers cimport PointerMaker
 
 
 cdef _allocate(PointerMaker maker, size)

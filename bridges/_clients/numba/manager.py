@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from bridges._clients.numba import heap, packages
-from bridges._clients.numba.pointers import PointerMaker
+from bridges._clients.numba import heap
 from bridges._cuda import memory
 from bridges._engine.blocks import own
 from bridges._engine.pausing import pause
+from bridges._interop import packages
+from bridges._interop.pointers import PointerMaker
 from bridges._policy.installed import installed
 from bridges._policy.pinned import CACHE_BYTES, pinned
 from bridges._policy.pool import Pool

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._clients.torch import backend, routing, source
+from bridges._clients.torch import backend, private_pools, source
 from bridges._clients.torch.source import Calls, TorchSource
 from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
+from bridges._interop import routing
 from bridges._policy.client import Client, outside, switching
 from bridges._policy.options import SourceKind
 from bridges._policy.recovery import drain_all
@@ -46,7 +47,7 @@ class TorchClient(Client):
             if patches.CAPTURES in self.features_off:
                 raise LookupError("its captures cannot be seen")
             calls = Calls()
-            routing.watch()
+            private_pools.watch()
             patches.wrap(self._torch._C, "_cuda_emptyCache", self._before_emptying_its_cache)
             self.calls = calls
             cuda._lazy_call(self._on_start)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._clients.torch import routing
 from bridges._cuda import memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream
 from bridges._engine.source import Region, Unavailable, Usage
+from bridges._interop import routing
 from bridges._policy.slabs import SlabSource
 
 NO_IPC = "it has expandable segments on, and that memory has no IPC handle"

@@ -81,4 +81,8 @@ def _cuda_getMemoryFraction(device):
     return state.fraction
 
 
+def _cuda_getCurrentRawStream(device):
+    return getattr(thread, "stream", 0)
+
+
 _cuda_getDevice, _cuda_setDevice = driver.device, driver.select

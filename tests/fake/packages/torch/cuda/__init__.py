@@ -44,6 +44,18 @@ def set_per_process_memory_fraction(fraction):
     _C.state.fraction = fraction
 
 
+def ExternalStream(handle, device=None):
+    return SimpleNamespace(cuda_stream=handle, stream_id=handle)
+
+
+def current_stream(device=None):
+    return SimpleNamespace(cuda_stream=_C._cuda_getCurrentRawStream(device), stream_id=1)
+
+
+def default_stream(device=None):
+    return SimpleNamespace(cuda_stream=0, stream_id=0)
+
+
 class CUDAGraph:
     def capture_begin(self):
         raise NotImplementedError("captures are tested on a GPU")

@@ -1,7 +1,7 @@
 cimport cython
 
-from bridges._clients.numba.pointers cimport Pointer
-from bridges._interop.loaded cimport Loaded
+from bridges._interop.pointers cimport Pointer
+from bridges._helpers.loaded cimport Loaded
 from bridges._interop.numba_arrays cimport Arrays, Template
 
 cdef Loaded _loaded

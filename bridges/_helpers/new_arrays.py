@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bridges._clients import libraries
-from bridges._clients.numba.pointers import pointer_owning
+from bridges import _libraries as libraries
 from bridges._cuda import api
+from bridges._helpers.loaded import loaded
 from bridges._interop import foreign, layout
-from bridges._interop.loaded import loaded
+from bridges._interop.pointers import pointer_owning
 from bridges._policy.installed import installed
 from bridges._sizes import address
 

@@ -1,8 +1,7 @@
 """A MemoryPointer that is quick to make.
 
 Numba's constructor builds a CUdeviceptr and a `weakref.finalize`, which together take several times
-as long as an allocation. Ours stores five fields, and works the rest out when asked. It has no
-foreign `owner`, so every view keeps the pointer itself alive.
+as long as an allocation. Ours stores five fields, and works the rest out when asked.
 """
 
 from __future__ import annotations
@@ -59,7 +58,7 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
 
     class MemoryPointer(Pointer, driver.MemoryPointer):
         refct = 1
-        _owner = None
+        _owner = None  # Only `as_cuda_array` sets this, as it does in Numba.
         __init__ = object.__init__
 
         @property
@@ -83,6 +82,21 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
         @property
         def _cuda_memsize_(self) -> int:
             return self.size
+
+        def view(self, start: int, stop: int | None = None) -> Any:
+            view = super().view(start, stop)
+            if self._owner is None or view is self:
+                return view  # It has this pointer for its owner, and so keeps it alive.
+            ptr = view.device_pointer_value
+            ours: Any = pointer_to(type(self), ptr, view.size, self.device_id, self.keeps)
+            ours._owner = self._owner
+            return ours
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            raise TypeError(
+                "a pointer to GPU memory cannot be pickled or copied. To copy an array, call "
+                "copy_to_host(), or device_array_like() and then copy_to_device()."
+            )
 
         def own(self) -> Any:
             return driver.OwnedPointer(self)  # Numba's own method would not keep us alive.

@@ -1,8 +1,4 @@
-"""Knowing when PyTorch routes allocations to a private pool.
-
-It does so in a graph capture, inside `use_mem_pool`, and in the warm-up of `reduce-overhead`. A
-block of ours must not land in such a pool, whose checks expect only tensors there.
-"""
+"""Hearing when PyTorch begins and ends routing allocations to a private pool."""
 
 from __future__ import annotations
 
@@ -11,30 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._cuda import captures
 from bridges._engine.pausing import pause
+from bridges._interop.routing import under_way
 
 _BEGIN, _END = "_cuda_beginAllocate", "_cuda_endAllocateToPool"
-
-_under_way: list[object] = []  # One entry for each routing, in any thread and on any device.
-
-
-def is_under_way() -> bool:
-    """Any capture counts, since PyTorch asks each allocation's stream whether it is capturing."""
-    return bool(_under_way) or captures.in_progress()
-
-
-def is_in_a_private_pool(ptr: int) -> bool:
-    """This is slow, and is meant only for while routing is under way."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return False
-    if torch.cuda.get_allocator_backend() != "native":
-        return False
-    return any(
-        0 <= ptr - slab["address"] < slab["total_size"] and any(slab.get("segment_pool_id", ()))
-        for slab in torch.cuda.memory_snapshot()
-    )
 
 
 def watch() -> None:
@@ -52,7 +28,7 @@ def watch() -> None:
 def _begin(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
     with pause():  # This lets an allocation or a trim of ours that is under way finish.
         result = original(device, pool, *args)
-        _under_way.append((device, pool))
+        under_way.append((device, pool))
     return result
 
 
@@ -60,5 +36,5 @@ def _end(original: Callable[..., Any], device: int, pool: object, *args: Any) ->
     try:
         return original(device, pool, *args)
     finally:
-        if (device, pool) in _under_way:
-            _under_way.remove((device, pool))
+        if (device, pool) in under_way:
+            under_way.remove((device, pool))

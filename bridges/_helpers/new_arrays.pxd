@@ -1,8 +1,8 @@
 cimport cython
 
-from bridges._clients.numba.pointers cimport pointer_owning
+from bridges._interop.pointers cimport pointer_owning
 from bridges._engine.blocks cimport Block
-from bridges._interop.loaded cimport Loaded
+from bridges._helpers.loaded cimport Loaded
 from bridges._interop.numba_arrays cimport Arrays, Template
 from bridges._policy.allocator cimport Allocators
 from bridges._policy.installed cimport Installed

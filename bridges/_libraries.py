@@ -11,8 +11,6 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import NamedTuple
 
-from bridges._policy.client import clients
-from bridges._policy.state import PoolState
 from bridges.errors import MissingPackageError
 
 SIMULATOR = "Numba's simulator is on (NUMBA_ENABLE_CUDASIM), so there is no GPU memory to share"
@@ -83,8 +81,3 @@ def simulated() -> bool:
         return bool(int(os.environ.get("NUMBA_ENABLE_CUDASIM", "0")))
     except ValueError:  # Numba takes whatever is not an integer, even "true", to mean off.
         return False
-
-
-def may_replace_rmm(pool: PoolState) -> bool:
-    """Whether `pool` can stand in for RMM's allocators for CuPy and Numba, which cuDF sets."""
-    return "rmm" not in clients or not clients["rmm"].would_lose(pool)

@@ -7,9 +7,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from bridges._clients import libraries
-from bridges._clients.numba.pointers import pointer_class
+from bridges import _libraries as libraries
 from bridges._cuda.streams import handle_of
+from bridges._interop.pointers import pointer_class
 
 NUMBA, MLIR = "numba", "numba-cuda-mlir"
 _ROOTS = {NUMBA: "numba.cuda", MLIR: "numba_cuda_mlir.numba_cuda"}

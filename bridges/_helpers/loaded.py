@@ -6,9 +6,10 @@ from typing import Any
 
 import wrapt
 
-from bridges._clients import libraries, session
-from bridges._clients.numba import packages
-from bridges._interop.numba_arrays import Arrays
+from bridges import _libraries as libraries
+from bridges._clients import session
+from bridges._interop import packages
+from bridges._interop.numba_arrays import Arrays, arrays_of
 from bridges.errors import StateError
 
 
@@ -26,7 +27,7 @@ class Loaded:
 
     def load_cupy(self) -> None:
         cupy = libraries.require("cupy")
-        from bridges._clients.cupy.allocator import SharedMemory
+        from bridges._interop.cupy_memory import SharedMemory
 
         session.watch()
         self.cupy_stream, self.cupy_shared = cupy.cuda.get_current_stream, SharedMemory
@@ -38,7 +39,7 @@ class Loaded:
             raise StateError(libraries.SIMULATOR)
         numba = packages.preferred()
         session.watch()
-        self.arrays = arrays = Arrays(numba)
+        self.arrays = arrays = arrays_of(numba)
         if numba.name != packages.NUMBA:  # Once numba-cuda is here, only its arrays suit both.
             wrapt.register_post_import_hook(self._load_numba, "numba.cuda")
         return arrays

@@ -1,0 +1,64 @@
+"""Two published programs that launch Numba kernels. This script times one, and never installs.
+
+They are STUMPY's matrix profile (by Sean Law and others) and pysdtw's soft dynamic time warping
+(by Antoine Loriette), each called as its documentation shows.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridges._cli.console import CardPeak, wait_for_turn
+
+
+def _matrix_profile(stumpy: Any) -> Callable[[], Any]:
+    series = np.random.default_rng(0).random(10_000)
+    return lambda: stumpy.gpu_stump(series, 50)[:, 0].astype(float)
+
+
+def _soft_dtw(pysdtw: Any) -> Callable[[], Any]:
+    torch = importlib.import_module("torch")
+    loss = pysdtw.SoftDTW(gamma=1.0, use_cuda=True)
+    start, target = torch.from_numpy(np.random.default_rng(0).random((2, 4, 128, 8), "f4")).cuda()
+
+    def fit() -> Any:
+        x = start.clone().requires_grad_()
+        optimizer = torch.optim.SGD([x], lr=0.01)
+        for _ in range(50):
+            optimizer.zero_grad()
+            loss(x, target).sum().backward()
+            optimizer.step()
+        return x.detach().cpu().numpy()
+
+    return fit
+
+
+PROGRAMS = {"stumpy": _matrix_profile, "pysdtw": _soft_dtw}
+
+
+def _measure(name: str) -> dict[str, Any]:
+    package = importlib.import_module(name)
+    wait_for_turn()
+    with CardPeak() as peak:
+        program = PROGRAMS[name](package)
+        result = program()  # This run also compiles.
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        program()
+        times.append(time.perf_counter() - began)
+    return {"seconds": statistics.median(times), "peak": peak.nbytes, "result": result.tolist()}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print(json.dumps(_measure(sys.argv[1])))

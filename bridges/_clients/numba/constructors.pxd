@@ -1,0 +1,17 @@
+cimport cython
+
+from bridges._interop.contexts cimport Contexts
+from bridges._interop.numba_arrays cimport Arrays, Template
+from bridges._interop.pointers cimport pointer_to
+
+
+cdef class Constructors:
+    cdef Arrays _arrays
+    cdef Contexts _contexts
+    cdef object _driver, _resolve_dtype
+
+    @cython.locals(template=Template)
+    cdef _new(self, shape, dtype, strides, order, stream)
+    @cython.locals(template=Template)
+    cdef _view(self, interface, owner, sync)
+    cdef Template _template_for(self, interface, owner)

@@ -1,0 +1,1 @@
+"""The public functions that make arrays, and views of other libraries' arrays."""

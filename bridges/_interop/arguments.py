@@ -1,0 +1,69 @@
+"""Keeping the arguments of a kernel from being reused while it runs.
+
+Numba keeps no argument alive. The memory of our pool needs no help, since each of its blocks waits
+for a fence. This is for all other memory.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from bridges._interop import foreign, layout, owners, tensors
+from bridges._interop.packages import NumbaPackage
+from bridges._interop.pointers import Pointer
+
+_ON_THE_HOST = (int, float, complex, np.generic, np.ndarray)
+
+
+class Arguments:
+    """`stream` is always the handle of the stream on which the work has just been queued."""
+
+    def __init__(self, numba: NumbaPackage) -> None:
+        self.is_safe = True  # This follows `stream_safe`.
+        self._hint_class = numba.module("args").ArgHint
+        self._built_in_class = numba.driver.AutoFreePointer
+
+    def each(self, arguments: Any) -> list[Any]:
+        """Those that may be on the GPU, with tuples and hints such as `cuda.In` opened."""
+        found = []
+        for argument in arguments:
+            if isinstance(argument, (tuple, list)):
+                found += self.each(argument)
+            elif isinstance(argument, self._hint_class):
+                found += self.each([argument.value])
+            elif not isinstance(argument, _ON_THE_HOST):
+                found.append(argument)
+        return found
+
+    def keep(self, argument: Any, stream: int) -> None:
+        if not self.is_safe:
+            return
+        if getattr(type(argument), "__cuda_ndarray__", False):
+            self.keep_pointer(argument.gpu_data, stream)
+        elif tensors.is_tensor(argument) and tensors.loaded().record(argument, stream):
+            return
+        elif foreign.is_on_gpu(argument):
+            it = foreign.describe(argument, None)
+            span = layout.cached(it.shape, it.dtype, it.strides)
+            self.keep_range(argument, it.ptr + span.start, span.nbytes, stream)
+
+    def keep_pointer(self, pointer: Any, stream: int) -> None:
+        """For the memory of a Numba array, which may be a view of any other library's."""
+        if not self.is_safe:
+            return
+        base = pointer if isinstance(pointer, Pointer) else getattr(pointer, "owner", None)
+        if isinstance(base, Pointer):
+            # What a pointer of ours keeps is safe already, unless it is a bare tensor.
+            if tensors.is_tensor(base.keeps):
+                self.keep_range(base.keeps, base.ptr, base.size, stream)
+        elif base is not None and not isinstance(base, self._built_in_class):
+            # Numba's built-in manager needs no help either, since its frees wait for the device.
+            self.keep_range(pointer, pointer.device_pointer_value or 0, pointer.size, stream)
+
+    def keep_range(self, array: Any, start: int, nbytes: int, stream: int) -> None:
+        if self.is_safe:
+            root = owners.root_of(array, start, nbytes)
+            if not (tensors.is_tensor(root) and tensors.loaded().record(root, stream)):
+                owners.keep_root(root, start, nbytes, None)  # Its end begins the keeping.

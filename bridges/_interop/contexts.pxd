@@ -1,0 +1,5 @@
+cdef class Contexts:
+    cdef object _numba, _ask_numba
+    cdef dict _devices
+
+    cpdef tuple current(self)

@@ -1,0 +1,132 @@
+"""The short way to launch a numba-cuda kernel.
+
+The first launch with each kind of arguments is Numba's own, so Numba compiles, warns and raises as
+ever. We then note which kernel it chose. Later launches pack the same values into one buffer and
+call the driver. Whatever is unusual, or fails, is left to Numba.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from bridges._cuda import api, captures
+from bridges._interop import foreign, tensors
+from bridges._interop.contexts import Contexts
+from bridges._interop.numba_arrays import Arrays
+from bridges._interop.parameters import Call, Reader
+
+VERSIONS = ("0.30.",)  # Those of numba-cuda whose launch this was compared with.
+_PLANS = "_bridges_plans"  # The attribute of a dispatcher under which its plans are kept.
+_SLOT_BYTES = 8
+
+
+class Plan:
+    """How to launch one compiled kernel on one device."""
+
+    def __init__(self, dispatcher: Any, kernel: Any, formats: str, device: int) -> None:
+        self._kernel = kernel
+        self._functions = kernel._codelibrary._cufunc_cache
+        self._function = self._functions[device]
+        self._handle = api.cu.CUfunction(int(self._function.handle))
+        self._choices = self._choices_of(dispatcher)
+        slots = [letter + "x" * (_SLOT_BYTES - struct.calcsize("=" + letter)) for letter in formats]
+        self._pack_into = struct.Struct("=" + "".join(slots)).pack_into
+        self._count = len(formats)
+        self._spare: list[tuple[Any, int]] = []  # Each launch under way needs a buffer of its own.
+
+    def holds(self, dispatcher: Any, device: int) -> bool:
+        """Whether Numba would still choose this kernel, and do nothing but launch it."""
+        return (
+            self._choices == self._choices_of(dispatcher)
+            and self._functions.get(device) is self._function
+            and not self._kernel.extensions
+        )
+
+    def launch(self, config: Any, stream: Any, values: list[Any]) -> bool:
+        grid, block, shared = config.griddim, config.blockdim, config.sharedmem
+        for number in (*grid, *block, shared):
+            if type(number) is not int:
+                return False
+        spare = self._spare.pop() if self._spare else self._new_buffer()
+        self._pack_into(spare[0], 0, *values)
+        (status,) = api.cu.cuLaunchKernel(self._handle, *grid, *block, shared, stream, spare[1], 0)
+        self._spare.append(spare)
+        return not status
+
+    def _choices_of(self, dispatcher: Any) -> tuple[Any, ...]:
+        """This changes when an overload is added, or all are compiled again."""
+        overloads = dispatcher.overloads
+        return len(overloads), next(iter(overloads.values())), dispatcher._can_compile
+
+    def _new_buffer(self) -> tuple[Any, int]:
+        """A slot for each value and then a pointer to each, with the address of those pointers."""
+        buffer = np.zeros(2 * self._count, np.uint64)
+        start = buffer.ctypes.data
+        buffer[self._count :] = range(start, start + self._count * _SLOT_BYTES, _SLOT_BYTES)
+        return buffer.data, start + self._count * _SLOT_BYTES if self._count else 0
+
+
+class ShortWay:
+    def __init__(self, arrays: Arrays, contexts: Contexts) -> None:
+        module = arrays.numba.module("dispatcher")
+        self._dispatcher_class = module.CUDADispatcher
+        self._choose = module._dispatcher.Dispatcher._cuda_call
+        self._config_keyword = module._LAUNCH_CONFIG_KW
+        self._contexts = contexts
+        self._reader = Reader(arrays)
+
+    def launch(self, config: Any, arguments: tuple[Any, ...], stream: Any) -> Call | None:
+        """Return None, with nothing launched, if Numba must do it."""
+        try:
+            dispatcher = config.dispatcher
+            plans = getattr(dispatcher, _PLANS, None)
+            if plans is None or config.pre_launch_callbacks:
+                return None
+            call = self._reader.read(arguments, self._contexts.current()[1])
+            if call is None:
+                return None
+            plan = plans.get(tuple(call.key))
+            if plan is None or not plan.holds(dispatcher, call.device):
+                return None
+            self._wait_for_producers(call, int(stream))
+            return call if plan.launch(config, stream, call.values) else None
+        except Exception:  # Numba will raise its own error for the same cause, or else cope.
+            return None
+
+    def learn(self, config: Any, arguments: tuple[Any, ...]) -> None:
+        """Numba has just made this launch. Make a plan for the next, if it is a plain one."""
+        dispatcher = config.dispatcher
+        if type(dispatcher) is not self._dispatcher_class or dispatcher._launch_config_sensitive:
+            return
+        if config.pre_launch_callbacks or dispatcher.extensions:
+            return
+        try:
+            call = self._reader.read(arguments, self._contexts.current()[1])
+        except Exception:  # Only Numba can read one of them.
+            return
+        if call is None:
+            return
+        if dispatcher.specialized:
+            kernel = next(iter(dispatcher.overloads.values()))
+        else:
+            kernel = self._choose(dispatcher, *arguments, **{self._config_keyword: config})
+        if kernel.debug or kernel.cooperative or len(arguments) != len(kernel.argument_types):
+            return
+        formats = self._reader.formats(arguments, kernel.argument_types, call.device)
+        if formats is not None and call.device in kernel._codelibrary._cufunc_cache:
+            plans = vars(dispatcher).setdefault(_PLANS, {})
+            plans[tuple(call.key)] = Plan(dispatcher, kernel, formats, call.device)
+
+    def _wait_for_producers(self, call: Call, stream: int) -> None:
+        """DLPack, by which Numba reads these arrays, has the launch wait for these streams."""
+        if call.has_cupys:
+            producer = captures.current_streams["cupy"]().ptr
+            if producer != stream:
+                foreign.order(producer, stream, call.device)
+        if call.has_tensors:
+            producer = tensors.loaded().current_stream(call.device)
+            if producer != stream:
+                foreign.order(producer, stream, call.device)

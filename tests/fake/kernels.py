@@ -1,0 +1,67 @@
+"""numba-cuda's kernels are really compiled. Loading one is faked, and a launch only queues work."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+_handles = itertools.count(1 << 30, 64)
+
+
+def fake_loading(driver, codegen):
+    def get_cufunc(library):
+        device = codegen.devices.get_context().device.id
+        if device not in library._cufunc_cache:
+            handle = next(_handles)
+            kernel = SimpleNamespace(handle=handle)
+            module = SimpleNamespace(initialized=True)
+            function = SimpleNamespace(handle=handle, kernel=kernel, module=module)
+            library._cufunc_cache[device] = function
+        return library._cufunc_cache[device]
+
+    codegen.CUDACodeLibrary.get_cufunc = get_cufunc
+
+
+def fake_launching(driver, dispatcher):
+    dispatcher.launch = lambda stream, config, kernel, *values: driver.run(0, 0, stream.handle)
+
+
+def fake_reading(driver, devicearray):
+    """cuda.core asks CUDA which device an array interface's memory is on."""
+    real = devicearray.StridedMemoryView
+
+    class Meta(type):
+        def __getattr__(cls, name):
+            return getattr(real, name)
+
+        def __instancecheck__(cls, thing):
+            return isinstance(thing, real)
+
+    class StridedMemoryView(metaclass=Meta):
+        @staticmethod
+        def from_cuda_array_interface(array, stream_ptr):
+            on_host = SimpleNamespace(__array_interface__=array.__cuda_array_interface__)
+            return real.from_array_interface(on_host)
+
+    devicearray.StridedMemoryView = StridedMemoryView
+
+
+def fake_exports(driver, cupy):
+    """CuPy's own exports call CUDA. The fake's memory is the host's, so NumPy can export it."""
+
+    def interface(array):
+        stream = cupy.cuda.get_current_stream().ptr or 1
+        strides = None if array.flags.c_contiguous else array.strides
+        layout = {"shape": array.shape, "strides": strides, "typestr": array.dtype.str}
+        return layout | {"data": (array.data.ptr * bool(array.size), False), "stream": stream}
+
+    def export(array, *, stream=None, **options):
+        if stream != -1:
+            driver.wait_for(stream or 0, driver.on_stream(cupy.cuda.get_current_stream().ptr))
+        layout = array.__cuda_array_interface__ | {"data": (array.data.ptr or 8, False)}
+        on_host = np.asarray(SimpleNamespace(__array_interface__=layout, keeps=array))
+        return on_host.__dlpack__(**options)
+
+    cupy.ndarray.__cuda_array_interface__ = property(lambda a: interface(a) | {"version": 3})
+    cupy.ndarray.__dlpack__ = export
+    cupy.ndarray.__dlpack_device__ = lambda array: (2, array.data.device_id)

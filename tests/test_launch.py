@@ -1,0 +1,238 @@
+"""The short way of a launch does exactly what Numba's own would."""
+
+import contextlib
+import ctypes
+import pickle
+import struct
+import threading
+import warnings
+
+import cupy
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from numba import cuda
+from numba.cuda import dispatcher
+
+import bridges
+from bridges._cuda import api
+from tests import layouts
+from tests.support import address, allocate
+
+SCALARS = st.one_of(
+    st.booleans(),
+    st.integers(-(2**63), 2**64 - 1),
+    st.floats(),
+    st.complex_numbers(),
+    *(
+        st.binary(min_size=16, max_size=16).map(lambda raw, t=name: np.frombuffer(raw, t)[0])
+        for name in "i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()
+    ),
+    st.booleans().map(np.bool_),
+)
+
+
+def nothing(first, second):
+    pass
+
+
+KERNEL = cuda.jit(nothing)
+
+
+def as_bytes(value):
+    """What cuda.core passes to the driver for one value from Numba."""
+    if isinstance(value, (bool, np.bool_)):
+        return bytes([bool(value)])
+    return struct.pack("q", value) if isinstance(value, int) else bytes(value)
+
+
+@contextlib.contextmanager
+def launches():
+    """Note each launch: whose it was, its kernel, its sizes, its stream and its values."""
+    seen, counts, theirs, driver = [], {}, dispatcher.launch, api.cu.cuLaunchKernel
+
+    def by_numba(stream, config, kernel, *values):
+        theirs(stream, config, kernel, *values)
+        sizes, values = (*config.grid, *config.block, config.shmem_size), [*map(as_bytes, values)]
+        counts[int(kernel.handle)] = [*map(len, values)]
+        seen.append(("numba", int(kernel.handle), sizes, int(stream.handle), values))
+
+    def by_us(function, *arguments):
+        *sizes, stream, table, _ = arguments
+        lengths = counts.get(int(function), [])
+        pointers = (ctypes.c_void_p * len(lengths)).from_address(table)
+        values = [ctypes.string_at(*each) for each in zip(pointers, lengths, strict=True)]
+        result = driver(function, *arguments)
+        if not result[0]:
+            seen.append(("ours", int(function), tuple(sizes), int(stream), values))
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatcher, "launch", by_numba)
+        patch.setattr(api.cu, "cuLaunchKernel", by_us)
+        yield seen
+
+
+def ways(launch, *arguments):
+    """Whose launch each of two calls ends in."""
+    with launches() as seen:
+        launch(*arguments)
+        launch(*arguments)
+    return [way for way, *_ in seen]
+
+
+def outcome(launch, *arguments):
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        try:
+            launch(*arguments)
+        except Exception as error:
+            return type(error), str(error)
+    return [str(warning.message) for warning in warned]
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    bridges.install()
+    cuda.current_context()
+    api.start()
+
+
+def compare(launch, *arguments):
+    """Launch by Numba's way and then twice with ours on. Returns whether ours was taken."""
+    with launches() as seen:
+        bridges.install(fast_launch=False)
+        theirs = outcome(launch, *arguments)
+        bridges.install(fast_launch=True)
+        for _ in range(2):
+            ours = outcome(launch, *arguments)
+            assert ours == theirs or (ours == [] and isinstance(theirs, list))  # It had compiled.
+    assert all(each[1:] == seen[0][1:] for each in seen), seen
+    return bool(seen) and seen[-1][0] == "ours"
+
+
+@pytest.mark.parametrize("library", [*layouts.LIBRARIES, "view"])
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_an_array_is_passed_with_the_bytes_that_numba_would_pass(library, data):
+    whole, view = data.draw(layouts.host_arrays(backwards=library != "torch"))
+    array = layouts.on_gpu("cupy" if library == "view" else library, whole, view)
+    array = bridges.to_numba(array) if library == "view" else array
+    # numba-cuda itself cannot launch with a reversed CuPy array.
+    may_fail = library == "cupy" and min(view.strides, default=0) < 0
+    assert compare(KERNEL[(2, 3), (4, 1, 2), 0, 16], array, 7) or may_fail
+
+
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@given(scalar=SCALARS)
+def test_a_scalar_is_passed_with_the_bytes_that_numba_would_pass(scalar):
+    assert compare(KERNEL[1, 1], scalar, 1.5) or scalar >= 2**63
+
+
+@pytest.mark.parametrize("parameter", ["i1", "u2", "i4", "f4", "f8", "c8", "b1"])
+def test_a_scalar_is_converted_to_a_written_signature_as_numba_would(parameter):
+    launch = cuda.jit(f"({parameter}, u1[:])")(nothing)[1, 1]
+    array = allocate("cupy", 8)
+    scalars = (1, -1, 300, 2**40, 0.1, 1e300, True, 1j, np.int8(3), np.float16(2), np.float32(0.1))
+    assert any([compare(launch, scalar, array) for scalar in scalars])
+
+
+def test_a_kernel_configured_before_install_is_fast_until_that_is_turned_off():
+    bridges.uninstall()
+    launch, array = cuda.jit(nothing)[1, 1], allocate("cupy", 8)
+    bridges.install()
+    assert ways(launch, array, 1) == ["numba", "ours"]
+    assert pickle.loads(pickle.dumps(launch)).griddim == (1, 1, 1)
+    bridges.install(fast_launch=False)
+    bridges.install(limit="1GiB")
+    assert ways(launch, array, 1) == ["numba", "numba"]
+    with pytest.raises(TypeError, match="fast_launch must be True or False"):
+        bridges.install(fast_launch="no")
+    bridges.install(fast_launch=True)
+    assert ways(launch, array, 1) == ["ours", "ours"]
+    bridges.uninstall()
+    assert ways(launch, array, 1) == ["numba", "numba"]
+
+
+def test_what_is_not_plain_is_left_to_numba():
+    array = allocate("numba", 8)
+    record = cuda.to_device(np.zeros(1, [("a", "f4")]))[0]
+    for argument in ((array, 1), record, cuda.In(array), np.datetime64(1, "s")):
+        assert ways(KERNEL[1, 1], argument, 1) == ["numba", "numba"]
+
+    class Doubling:
+        def prepare_args(self, ty, val, **_):
+            return ty, val * 2
+
+    assert ways(cuda.jit(extensions=[Doubling()])(nothing)[1, 1], 1, 1) == ["numba", "numba"]
+    launch, called = cuda.jit(nothing)[1, 1], []
+    assert ways(launch, 1, 1) == ["numba", "ours"]
+    launch.pre_launch_callbacks.append(lambda kernel, config: called.append(config.args))
+    assert ways(launch, 1, 2) == ["numba", "numba"] and called == [(1, 2)] * 2
+
+
+@pytest.mark.gpu
+def test_host_arrays_and_debug_and_cooperative_kernels_are_left_to_numba():
+    def fail(values):
+        assert values[0] == 0, "not zero"
+
+    def together(values):
+        cuda.cg.this_grid().sync()
+
+    zeros, debug = cupy.zeros(1), cuda.jit(debug=True, opt=False)(fail)
+    assert ways(KERNEL[1, 1], np.zeros(2), 1) == ["numba", "numba"]
+    assert ways(debug[1, 1], zeros) == ["numba", "numba"]
+    with pytest.raises(AssertionError, match="not zero"):
+        debug[1, 1](zeros + 1)
+    assert ways(cuda.jit(together)[1, 1], zeros) == ["numba", "numba"]
+
+
+def test_mistakes_get_numbas_own_errors():
+    array = allocate("cupy", 8)
+    assert compare(KERNEL[1, 1], array, 1)
+    for launch, arguments in (
+        (KERNEL[0, 1], (array, 1)),
+        (KERNEL[-1, 1], (array, 1)),
+        (KERNEL[1, 1], (array,)),
+        (KERNEL[1, 1], (array, {})),
+    ):
+        assert not compare(launch, *arguments) and type(outcome(launch, *arguments)) is tuple
+
+
+def test_a_new_overload_and_a_recompilation_are_noticed():
+    kernel, array = cuda.jit(["(f8, u1[:])", "(c8, c8)"])(nothing), allocate("numba", 8)
+    assert compare(kernel[1, 1], 1, array)
+    kernel.disable_compile(False)
+    kernel.compile("(i8, u1[::1])")
+    assert ways(kernel[1, 1], 1, array) == ["numba", "ours"] and compare(kernel[1, 1], 1, array)
+    kernel.recompile()
+    assert ways(kernel[1, 1], 1, array) == ["numba", "ours"] and compare(kernel[1, 1], 1, array)
+    assert compare(KERNEL.forall(10, tpb=5), 1, array)
+
+
+def test_the_launch_waits_for_cupys_stream_and_the_host_does_not(fake):
+    array, stream = allocate("cupy", 8), cuda.external_stream(fake.new_stream(non_blocking=True))
+    with cupy.cuda.Stream(non_blocking=True) as producer, launches() as seen:
+        for _ in range(2):
+            written = fake.run(address(array), 8, producer.ptr)
+            KERNEL[1, 1, stream](array, 1j)
+            assert written in fake.on_stream(int(stream))
+    assert seen[-1][0] == "ours" and fake.host_waits == 0
+
+
+@pytest.mark.gpu
+def test_threads_launch_one_kernel_with_their_own_arguments():
+    @cuda.jit
+    def add(total, amount):
+        total[0] += amount
+
+    def work(total, amount):
+        for _ in range(2000):
+            add[1, 1](total, amount)
+
+    totals = [cupy.zeros(1, np.int64) for _ in range(4)]
+    add[1, 1](totals[0], 0)
+    threads = [threading.Thread(target=work, args=(totals[n], n + 1)) for n in range(4)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    assert [int(total[0]) for total in totals] == [2000, 4000, 6000, 8000]
