@@ -21,6 +21,10 @@ def outcome(function, *arguments, **named):
         return type(error), str(error)
     names = "shape", "strides", "dtype", "size", "nbytes", "alloc_size", "flags", "stream"
     described = [getattr(array, name) for name in names]
+    base = type(array).__mro__[-2]
+    assert not min(array.strides, default=1) > 0 or (
+        array.__cuda_array_interface__ == base.__cuda_array_interface__.fget(array)
+    )
     return type(array), array.gpu_data.size, array.dtype.isalignedstruct, *described
 
 

@@ -74,7 +74,7 @@ def test_a_backend_that_has_started_already_is_named_with_the_remedy():
 @pytest.mark.parametrize(("name", "most"), [("auto", 2.25), ("direct", 1.25), ("driver", 1.25)])
 def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
     script(f"""
-        import jax, jax.numpy as jnp, bridges
+        import time, jax, jax.numpy as jnp, bridges
         from numba import cuda
         from tests.support import GIB, allocate, fill
         bridges.install({name!r})
@@ -94,6 +94,7 @@ def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
         assert at_first > 0.9 * bridges.snapshot().card_total_bytes
         assert bridges.snapshot().libraries["jax"].shared == {name == "driver"}
         jnp.ones(GIB, jnp.uint8).block_until_ready()
+        time.sleep(0.1)  # JAX lets go of an operation's result in a thread of its own.
         bridges.trim()
         assert free() > at_first - GIB // 4
     """)

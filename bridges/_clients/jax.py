@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
+from bridges._cuda import captures
+from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._policy import growth
 from bridges._policy.client import Client, outside
@@ -22,6 +24,7 @@ from bridges.errors import StateError
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _ASYNC = "cuda_async"
+_WORTH_A_WAIT = 32 << 20  # The driver reserves memory in steps of this size.
 
 
 class JaxClient(Client):
@@ -64,7 +67,14 @@ class JaxClient(Client):
         is_source = self.pool is not None and self.pool.draws_on(StreamOrderedPool)
         if is_source or not self._uses_the_drivers_pool():
             return 0
-        return StreamOrderedPool(device, default=True).trim()
+        pool = StreamOrderedPool(device, default=True)
+        before = pool.read("RESERVED_MEM_CURRENT")
+        if before - pool.read("USED_MEM_CURRENT") < _WORTH_A_WAIT:
+            return 0
+        if self.pool is not None and self.pool.options.stream_safe and captures.may_fence():
+            gpus[device].synchronize()
+        pool.trim()
+        return max(0, before - pool.read("RESERVED_MEM_CURRENT"))
 
     def _start_backend(
         self,

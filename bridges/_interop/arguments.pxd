@@ -3,5 +3,6 @@ cdef class Arguments:
     cdef object _hint_class, _built_in_class
 
     cpdef keep(self, argument, stream)
+    cpdef keep_tensors(self, list arguments, device, stream)
     cpdef keep_pointer(self, pointer, stream)
     cpdef keep_range(self, array, start, nbytes, stream)

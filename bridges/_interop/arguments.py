@@ -42,12 +42,19 @@ class Arguments:
             return
         if getattr(type(argument), "__cuda_ndarray__", False):
             self.keep_pointer(argument.gpu_data, stream)
-        elif tensors.is_tensor(argument) and tensors.loaded().record(argument, stream):
-            return
+        elif tensors.is_tensor(argument):
+            self.keep_tensors([argument], argument.get_device(), stream)
         elif foreign.is_on_gpu(argument):
-            it = foreign.describe(argument, None)
-            span = layout.cached(it.shape, it.dtype, it.strides)
-            self.keep_range(argument, it.ptr + span.start, span.nbytes, stream)
+            self._keep_array(argument, stream)
+
+    def keep_tensors(self, arguments: list[Any], device: int, stream: int) -> None:
+        for tensor in tensors.loaded().record(arguments, device, stream):
+            self._keep_array(tensor, stream)
+
+    def _keep_array(self, array: Any, stream: int) -> None:
+        it = foreign.describe(array, None)
+        span = layout.cached(it.shape, it.dtype, it.strides)
+        self.keep_range(array, it.ptr + span.start, span.nbytes, stream)
 
     def keep_pointer(self, pointer: Any, stream: int) -> None:
         """For the memory of a Numba array, which may be a view of any other library's."""
@@ -65,5 +72,6 @@ class Arguments:
     def keep_range(self, array: Any, start: int, nbytes: int, stream: int) -> None:
         if self.is_safe:
             root = owners.root_of(array, start, nbytes)
-            if not (tensors.is_tensor(root) and tensors.loaded().record(root, stream)):
+            is_tensor = tensors.is_tensor(root)
+            if not is_tensor or tensors.loaded().record([root], root.get_device(), stream):
                 owners.keep_root(root, start, nbytes, None)  # Its end begins the keeping.

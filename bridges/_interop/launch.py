@@ -21,6 +21,7 @@ from bridges._interop.parameters import Call, Reader
 VERSIONS = ("0.30.",)  # Those of numba-cuda whose launch this was compared with.
 _PLANS = "_bridges_plans"  # The attribute of a dispatcher under which its plans are kept.
 _SLOT_BYTES = 8
+_values_of = dict.values
 
 
 class Plan:
@@ -45,7 +46,7 @@ class Plan:
             and not self._kernel.extensions
         )
 
-    def launch(self, config: Any, stream: Any, values: list[Any]) -> bool:
+    def launch(self, config: Any, stream: int, values: list[Any]) -> bool:
         grid, block, shared = config.griddim, config.blockdim, config.sharedmem
         for number in (*grid, *block, shared):
             if type(number) is not int:
@@ -59,7 +60,8 @@ class Plan:
     def _choices_of(self, dispatcher: Any) -> tuple[Any, ...]:
         """This changes when an overload is added, or all are compiled again."""
         overloads = dispatcher.overloads
-        return len(overloads), next(iter(overloads.values())), dispatcher._can_compile
+        # The `values` of an OrderedDict would hash each signature, which takes microseconds.
+        return len(overloads), next(iter(_values_of(overloads))), dispatcher._can_compile
 
     def _new_buffer(self) -> tuple[Any, int]:
         """A slot for each value and then a pointer to each, with the address of those pointers."""
@@ -78,7 +80,7 @@ class ShortWay:
         self._contexts = contexts
         self._reader = Reader(arrays)
 
-    def launch(self, config: Any, arguments: tuple[Any, ...], stream: Any) -> Call | None:
+    def launch(self, config: Any, arguments: tuple[Any, ...], stream: int) -> Call | None:
         """Return None, with nothing launched, if Numba must do it."""
         try:
             dispatcher = config.dispatcher
@@ -91,7 +93,7 @@ class ShortWay:
             plan = plans.get(tuple(call.key))
             if plan is None or not plan.holds(dispatcher, call.device):
                 return None
-            self._wait_for_producers(call, int(stream))
+            self._wait_for_producers(call, stream)
             return call if plan.launch(config, stream, call.values) else None
         except Exception:  # Numba will raise its own error for the same cause, or else cope.
             return None
@@ -126,7 +128,7 @@ class ShortWay:
             producer = captures.current_streams["cupy"]().ptr
             if producer != stream:
                 foreign.order(producer, stream, call.device)
-        if call.has_tensors:
+        if call.tensors:
             producer = tensors.loaded().current_stream(call.device)
             if producer != stream:
                 foreign.order(producer, stream, call.device)

@@ -8,8 +8,8 @@ cdef frozenset _REALS, _COMPLEXES
 @cython.freelist(2)
 cdef class Call:
     cdef readonly int device
-    cdef readonly list key, values, foreign
-    cdef readonly bint has_cupys, has_tensors
+    cdef readonly list key, values, tensors, foreign
+    cdef readonly bint has_cupys
 
 
 cdef class Reader:

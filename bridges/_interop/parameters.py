@@ -40,9 +40,10 @@ class Call:
         # Calls with equal keys get the same compiled kernel from Numba.
         self.key: list[object] = [device]
         self.values: list[Any] = []
-        self.foreign: list[Any] = []  # The arguments whose memory may not be from our pool.
+        # These two have the arguments whose memory may not be from our pool.
+        self.tensors: list[Any] = []
+        self.foreign: list[Any] = []
         self.has_cupys = False
-        self.has_tensors = False
 
 
 class Reader:
@@ -146,8 +147,7 @@ class Reader:
         ptr = tensor.data_ptr()
         if not ptr and tensor.numel():
             return False
-        call.foreign.append(tensor)
-        call.has_tensors = True
+        call.tensors.append(tensor)
         return self._add_layout(call, found, ptr)
 
     def _add_layout(self, call: Call, found: tuple[Any, Any, Any], ptr: int) -> bool:

@@ -16,7 +16,9 @@ from bridges._interop.layout import Layout
 
 _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
     float16 float32 float64 complex64 complex128""".split()
-KEEPER = "_bridges_keeper"  # On the storage of a view from `to_torch`, this is what it keeps.
+# We set these attributes on a storage: what a view from `to_torch` keeps, and the stream that
+# PyTorch was last told of.
+KEEPER, _RECORDED = "_bridges_keeper", "_bridges_recorded"
 
 
 class Torch:
@@ -36,32 +38,38 @@ class Torch:
         """Whether the memory is from PyTorch's caching allocator, and not another library's."""
         return bool(self._records and storage.resizable())
 
-    def record(self, tensor: Any, stream: int) -> bool:
-        """Have PyTorch wait for what is now on `stream` before it reuses the tensor's memory.
+    def record(self, tensors: list[Any], device: int, stream: int) -> list[Any]:
+        """Have PyTorch wait for what is now on `stream` before it reuses the tensors' memory.
 
-        This keeps nothing alive, so PyTorch sees the tensor die when it otherwise would. Returns
-        False where PyTorch cannot do it.
+        This keeps nothing alive, so PyTorch sees each tensor die when it otherwise would. Returns
+        those for which PyTorch cannot do it.
         """
-        if not self.owns(tensor.untyped_storage()):
-            return False
         if captures.timeline.period.captures and captures.in_progress():
-            return False  # The kernel will run later, whenever its graph is launched.
-        device = tensor.get_device()
-        theirs = self._own_stream(device, 0 if stream == LEGACY else stream)
-        if theirs is None:
-            # PyTorch uses the stream when the tensor is freed, and by then it may be destroyed. So
-            # PyTorch is given a stream of ours that follows it.
-            gpu = gpus[device]
-            with gpu.current():
-                theirs = self._followers.get(gpu) or self._add_follower(gpu)
-                gpu.link(stream, theirs.cuda_stream)
-        tensor.record_stream(theirs)
-        return True
+            return tensors  # The kernel will run later, whenever its graph is launched.
+        stream = 0 if stream == LEGACY else stream
+        current = self.current_stream(device)
+        theirs = self._own_stream(device, stream, current)
+        # PyTorch remembers a stream for as long as the memory is allocated, and telling it again is
+        # slow. We rely on that only for its current stream, which its own operations use untold.
+        may_skip = theirs is not None and stream == current
+        left = []
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if may_skip and getattr(storage, _RECORDED, None) is theirs:
+                continue
+            if self.owns(storage):
+                if theirs is None:
+                    theirs = self._follower_of(device, stream)
+                tensor.record_stream(theirs)
+                setattr(storage, _RECORDED, theirs)
+            else:
+                left.append(tensor)
+        return left
 
-    def _own_stream(self, device: int, handle: int) -> Any:
+    def _own_stream(self, device: int, handle: int, current: int) -> Any:
         """PyTorch's object for a stream that it made itself, if we know it. It destroys none."""
         stream = self._own_streams.get((device, handle))
-        if stream is None and (not handle or handle == self.current_stream(device)):
+        if stream is None and handle in (0, current):
             cuda = self.module.cuda
             stream = cuda.current_stream(device) if handle else cuda.default_stream(device)
             if handle and stream.stream_id == handle:  # This marks a stream from outside.
@@ -69,9 +77,18 @@ class Torch:
             self._own_streams[device, handle] = stream
         return stream
 
-    def _add_follower(self, gpu: Gpu) -> Any:
-        stream = self.module.cuda.ExternalStream(gpu.new_stream().handle, gpu.device)
-        return self._followers.setdefault(gpu, stream)
+    def _follower_of(self, device: int, stream: int) -> Any:
+        """A stream of ours that has just been made to wait for `stream`.
+
+        PyTorch uses a stream when the tensor is freed, and by then the user's may be destroyed.
+        """
+        gpu = gpus[device]
+        with gpu.current():
+            if gpu not in self._followers:
+                new = self.module.cuda.ExternalStream(gpu.new_stream().handle, device)
+                self._followers.setdefault(gpu, new)
+            gpu.link(stream, self._followers[gpu].cuda_stream)
+        return self._followers[gpu]
 
 
 @functools.cache

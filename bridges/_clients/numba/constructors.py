@@ -12,14 +12,14 @@ from bridges._clients.numba.manager import NumbaManager
 from bridges._interop import owners, tensors
 from bridges._interop.contexts import Contexts
 from bridges._interop.numba_arrays import Arrays, Template
-from bridges._interop.pointers import pointer_to
+from bridges._interop.pointers import Pointer, pointer_to
 
 Function = Callable[..., Any]
 _BAD_ARGUMENTS = TypeError, ValueError, LookupError  # Numba has errors of its own for these.
 
 
 class Constructors:
-    """Each public method takes Numba's function of the same name, and gives its replacement."""
+    """Each public method takes a function of Numba's, and gives its replacement."""
 
     def __init__(self, arrays: Arrays, contexts: Contexts) -> None:
         self._arrays = arrays
@@ -73,6 +73,28 @@ class Constructors:
             return original(desc, owner, sync) if array is None else array
 
         return functools.update_wrapper(from_cuda_array_interface, original)
+
+    def array_interface(self, original: Any) -> property:
+        """CuPy and PyTorch read this property whenever they are given a Numba array."""
+
+        def read(array: Any) -> Any:
+            pointer = array.gpu_data
+            is_plain = isinstance(pointer, Pointer) and type(array.stream) is int
+            if not (is_plain and array.stream == 0 and array._dummy.flags["C_CONTIGUOUS"]):
+                return original.fget(array)
+            return {
+                "shape": array.shape,
+                "strides": None,
+                "data": (pointer.ptr, False),
+                "typestr": array.dtype.str,
+                "stream": None,
+                "version": 3,
+            }
+
+        sample = self._arrays.view(self._arrays.template(np.int8, None, "C", 3), 64, 0, 0, None)
+        if read(sample) != original.fget(sample):
+            raise TypeError("its array interface has changed")
+        return property(read)
 
     def _new(self, shape: Any, dtype: Any, strides: Any, order: Any, stream: Any) -> Any:
         if type(shape) not in (int, tuple) or type(order) is not str or order not in ("C", "F"):

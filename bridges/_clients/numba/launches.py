@@ -53,14 +53,18 @@ class Launches:
         return functools.update_wrapper(copy, original)
 
     def _launch(self, original: Function, config: Any, given: tuple[Any, ...]) -> Any:
-        short_way, stream = self.short_way, config.stream.handle
+        # Asking the stream for its `handle` would run an import.
+        short_way, stream = self.short_way, config.stream.__cuda_stream__()[1]
         call = None if short_way is None else short_way.launch(config, given, stream)
         if call is not None:
-            for argument in call.foreign:
-                self.arguments.keep(argument, int(stream))
+            if self.arguments.is_safe:
+                for argument in call.foreign:
+                    self.arguments.keep(argument, stream)
+                if call.tensors:
+                    self.arguments.keep_tensors(call.tensors, call.device, stream)
             return None
-        readable = tuple([self._readable(argument, int(stream)) for argument in given])
-        result = self._leave_to_numba(original, config, readable, int(stream))
+        readable = tuple([self._readable(argument, stream) for argument in given])
+        result = self._leave_to_numba(original, config, readable, stream)
         if short_way is not None:
             short_way.learn(config, given)
         return result

@@ -83,6 +83,8 @@ class Replacements:
             raise TypeError("its arrays have other private parts")
         for name in ("device_array", "device_array_like", "to_device"):
             self._replace(modules, name, getattr(constructors, name))
+        interface = "__cuda_array_interface__"
+        self._replace([arrays.array_class], interface, constructors.array_interface)
 
     def _get_contexts(self) -> Contexts:
         self._contexts = self._contexts or Contexts(self._numba)
