@@ -20,6 +20,7 @@ from bridges._policy.installed import installed
 from bridges._policy.pool import Pool, state_of
 from bridges._policy.state import PoolState
 from bridges._reports.snapshot import Snapshot
+from bridges._search import advice
 from bridges._sizes import Share, parse_seconds, parse_size
 from bridges.cupy_pool import CupyPool
 from bridges.direct_pool import DirectPool
@@ -96,6 +97,7 @@ def install(
     else:
         is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
     session.switch(state_of(new), options, names, is_named=is_named, strict=True)
+    advice.register()
     return new
 
 

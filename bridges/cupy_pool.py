@@ -76,7 +76,7 @@ class _CupySource(SlabSource):
 
     def take_shared(self, nbytes: int, stream: Stream) -> Region:
         gpu, pool = gpus[self.device], self.pool
-        used, limit = self._calls.used_bytes(pool), pool.get_limit()
+        used, limit = self._calls.used_bytes(pool), self._calls.get_limit(pool)
         if limit and used + nbytes > limit:
             raise MemoryError  # CuPy would collect garbage before we could give up held blocks.
         if stream is not gpu.stream:
@@ -103,16 +103,19 @@ class _CupySource(SlabSource):
 
     def usage(self) -> Usage:
         reserved, used = self._calls.total_bytes(self.pool), self._calls.used_bytes(self.pool)
-        limit, by_others = self.pool.get_limit() or None, used - self.taken_bytes
+        limit, by_others = self._calls.get_limit(self.pool) or None, used - self.taken_bytes
         return Usage(reserved, used, limit=limit, activity=by_others)
+
+    def store(self) -> object:
+        return self.pool
 
     def follow(self, terms: Terms) -> Source:
         """CuPy is told the limit too, since it can keep to it before it grows."""
         limit, before, self.terms = terms.limit, self.terms.limit, terms
         if limit == before:
             return self
-        if self.pool.get_limit() != self._our_limit:
-            self._users_limit = self.pool.get_limit()
+        if self._calls.get_limit(self.pool) != self._our_limit:
+            self._users_limit = self._calls.get_limit(self.pool)
         self._our_limit = min(filter(None, (self._users_limit, limit)), default=0)
         self._calls.set_limit(self.pool, self._our_limit)
         return self

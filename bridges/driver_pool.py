@@ -94,6 +94,9 @@ class _DriverSource(Source):
         # The driver counts no allocations, so we can only see that the amount in use has moved.
         return Usage(reserved, used, most_used, activity=(used - self.taken_bytes, most_used))
 
+    def store(self) -> object:
+        return int(self._pool.handle)
+
     def has_room(self, nbytes: int, idle_bytes: int) -> bool:
         """The driver joins idle pages into whatever size is asked for."""
         return True

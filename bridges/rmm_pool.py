@@ -118,6 +118,9 @@ class _RmmSource(Source):
         used, most_used = self._base + counts.current_bytes, self._base + counts.peak_bytes
         return Usage(self._reserved(used), used, most_used, self._limit, 0, counts.total_count)
 
+    def store(self) -> object:
+        return self._client.store_of(self._adopted) or self
+
     def restart_peak(self) -> None:
         self._resource.pop_counters()
         self._base = self._resource.push_counters().current_bytes

@@ -255,3 +255,15 @@ def test_a_small_block_does_not_keep_a_slab_from_a_large_request(nbytes, live):
     kept = [allocate("cupy", nbytes)] * live
     assert address(allocate("cupy", 32 * MIB)) == slab
     assert bridges.snapshot().reserved_bytes == 32 * MIB + 1024 * len(kept)
+
+
+def test_get_limit_gives_the_limit_that_binds(pool):
+    default = cupy.get_default_memory_pool()
+    bridges.install(limit="256MiB")
+    assert default.get_limit() == 256 * MIB
+    default.set_limit(128 * MIB)
+    assert default.get_limit() == 128 * MIB == bridges.snapshot().limit_bytes
+    default.set_limit(512 * MIB)
+    assert default.get_limit() == 256 * MIB == bridges.snapshot().limit_bytes
+    bridges.uninstall()
+    assert default.get_limit() == 512 * MIB

@@ -37,7 +37,7 @@ def test_present_new_and_restarted_workers_get_the_pool(client):
     client.restart()
     assert pools_of(client) == [("driver", 256 * MIB)] * 2
     table = str(bridges.dask.snapshots(client))
-    assert table.count("tcp://127.0.0.1") == 2 and "512.0 MiB" in table.splitlines()[-1]
+    assert table.count("| driver") == 2 and "512.0 MiB" in table.splitlines()[5]
 
 
 @pytest.mark.parametrize("name", ["torch", "auto"])
@@ -51,6 +51,8 @@ def test_workers_share_with_pytorch(client, name):
     (now,) = bridges.dask.snapshots(client).values()
     assert now.source == "torch" and now.libraries["torch"].shared
     assert now.peak_bytes == 256 * MIB
+    client.run(lambda dask_worker: setattr(dask_worker, "kept", allocate("torch", 64 * MIB)))
+    assert "PyTorch's tensors 64.0 MiB" in str(bridges.dask.snapshots(client))
 
 
 def test_an_out_of_memory_error_reaches_the_client_whole(client):

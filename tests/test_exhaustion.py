@@ -2,14 +2,17 @@
 
 import gc
 import pickle
+import re
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import pytest
 
 import bridges
 from bridges._sizes import Share, parse_size
-from tests.support import GIB, LIBRARIES, MIB, allocate, run
+from tests.support import FAKE, GIB, LIBRARIES, MIB, allocate, run, script
 
 LIMIT = 320 * MIB
 
@@ -257,3 +260,52 @@ def test_a_request_past_cupys_own_limit_skips_the_callbacks():
     with pytest.raises(MemoryError, match="whole limit"):
         allocate("numba", 2 * MIB)
     assert not calls
+
+
+def test_a_stored_traceback_is_named_and_left_alone(monkeypatch):
+    def fail():
+        array = allocate("cupy", 200 * MIB)
+        raise ValueError(array.size)
+
+    bridges.install("cupy", limit="256MiB")
+    try:
+        fail()
+    except ValueError as error:
+        monkeypatch.setattr(sys, "last_value", error, raising=False)
+    with pytest.raises(MemoryError, match=r"stored traceback .* 200.0 MiB: run %gpumem free"):
+        allocate("numba", 100 * MIB)
+    assert bridges.snapshot().live_bytes == 200 * MIB
+    monkeypatch.undo()
+
+
+@pytest.mark.gpu
+def test_another_threads_fft_plans_are_freed():
+    def plan():
+        cupy.fft.fft(cupy.ones((1 << 20) + 7, "c16"))
+
+    bridges.install("cupy", limit="256MiB")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(plan).result()
+        assert bridges.snapshot().live_bytes > 16 * MIB
+        allocate("numba", 250 * MIB)
+        thread.submit(plan).result()
+        bridges.trim()
+
+
+def test_in_ipython_pytorchs_own_error_is_followed_by_the_parts_of_the_card():
+    printed = script(
+        """
+        import sys
+        from IPython.core.interactiveshell import InteractiveShell
+        sys.stderr, shell = sys.stdout, InteractiveShell.instance()
+        shell.run_cell("import bridges, cupy, torch; bridges.install(); a = cupy.empty(8 << 20)")
+        shell.run_cell("raise ValueError('out of memory')")
+        shell.run_cell("torch.empty(1 << 40, dtype=torch.uint8, device='cuda')")
+        if fake is None:
+            shell.run_cell("import jax; jax.numpy.zeros((1 << 20, 1 << 18)).block_until_ready()")
+    """,
+        TF_CPP_MIN_LOG_LEVEL="3",
+    )
+    _, *reports = printed.split("Where the memory of GPU 0 is")
+    assert len(reports) == (1 if FAKE else 2), printed
+    assert all(re.search(r"live: cupy +\| +64.0 MiB", report) for report in reports)

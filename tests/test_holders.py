@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bridges
-from tests.support import MIB, NUMBA, allocate
+from tests.support import MIB, NUMBA, allocate, script
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ def test_many_entries_of_one_container():
     arrays = [[allocate("cupy", nbytes)] for nbytes in range(1, 301)]
     found = bridges.holders()
     assert [holder.name for holder in found] == [f"arrays[{i}][0]" for i in reversed(range(300))]
-    assert "288 more hold" in str(found) and len(arrays) == 300
+    assert "arrays | 44.1 KiB |    300" in str(found) and len(arrays) == 300
 
 
 def test_a_stored_traceback_a_closure_a_caller_and_a_module(monkeypatch):
@@ -127,3 +127,88 @@ def test_rmms_memory_with_no_name_is_not_nothing(name):
     assert [astuple(holder)[:2] for holder in bridges.holders()] == [
         ("(no name, not attributed)", MIB)
     ]
+
+
+def test_the_printed_report_leads_with_the_largest_container():
+    bridges.install("cupy")
+    state = {"cache": {f"key.{n}[": allocate("cupy", MIB) for n in range(200)}}
+    single = allocate("cupy", 100 * MIB)
+    found = bridges.holders()
+    assert (found[0].name, found[0].nbytes, len(found)) == ("single", single.nbytes, 201)
+    first, second = (row.split("|") for row in str(found).splitlines()[3:5])
+    assert [cell.strip() for cell in first[:3]] == ["state['cache']", "200.0 MiB", "200"]
+    assert second[0].strip() == "single" and len(state["cache"]) == 200
+
+
+@pytest.mark.parametrize("name", ["cupy", "rmm", "torch", "driver"])
+def test_arrays_from_before_install_count_once(name):
+    arrays = [allocate(library, 4 * MIB) for library in ("cupy", "numba", "torch")]
+    bridges.install(name)
+    assert sum(holder.nbytes for holder in bridges.holders()) == 4 * MIB * len(arrays)
+
+
+def test_at_a_debuggers_prompt_no_variable_changes():
+    printed = script("""
+        import io, pdb, sys, bridges, cupy
+        bridges.install()
+
+        def work():
+            array, number = cupy.ndarray(1000, "u1"), 1
+            typed = "number = 2\\nprint(bridges.holders()[0].name, number)\\ncontinue\\n"
+            pdb.Pdb(stdin=io.StringIO(typed), stdout=sys.stdout, readrc=False).set_trace()
+            print(array.size, number)
+            seen = locals()
+            bridges.holders()
+            print(seen["number"])
+
+        work()
+    """)
+    assert "work(): array 2" in printed and printed.split()[-3:] == ["1000", "2", "2"]
+
+
+@pytest.mark.gpu
+def test_losses_are_named_with_their_graphs_and_a_model_with_its_gradients():
+    script("""
+        import bridges, torch
+        from torch.utils.checkpoint import checkpoint
+        bridges.install()
+        MIB, calls = 1 << 20, []
+        model = torch.nn.Linear(1024, 1024, bias=False).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        batch = lambda: torch.ones(16 * 1024, 1024, device="cuda")
+        model(batch()).sum().backward()
+        optimizer.step()
+        losses = [model(batch()).exp().sum() for _ in range(4)]
+        rows = model.weight.detach()[:10]
+
+        class Keeping(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x * 2)
+                ctx.extra = x * 3
+                return x.sum()
+
+        custom = Keeping.apply(model.weight)
+        later = checkpoint(lambda x: calls.append(1) or x.exp().sum(), rows * model.weight[:10],
+                           use_reentrant=False)
+        found = bridges.holders()
+        total = lambda name: sum(h.nbytes for h in found if h.name.startswith(name)) // MIB
+        assert (total("losses"), total("optimizer"), total("custom")) == (512, 8, 8), found
+        assert total("model") + total("rows") == 8 and calls == [1], found
+        assert str(found).splitlines()[3].startswith("losses, with autograd graphs | 512.0 MiB")
+        sum(losses).backward()
+        assert sum(h.nbytes for h in bridges.holders() if h.name.startswith("losses")) < MIB
+    """)
+
+
+@pytest.mark.gpu
+def test_jax_arrays_are_named():
+    script("""
+        import bridges, jax.numpy as jnp
+        bridges.install()
+        parameters = {"weights": jnp.ones(1 << 20, "f4"), "deleted": jnp.ones(8)}
+        parameters["deleted"].delete()
+        (holder,) = bridges.holders()
+        assert (holder.name, holder.library) == ("parameters['weights']", "jax"), holder
+        assert holder.nbytes == 4 << 20
+    """)

@@ -8,7 +8,7 @@ import pytest
 
 import bridges
 from bridges._insight import records, tracking
-from bridges._reports import snapshot
+from bridges._reports import card, snapshot
 
 SIGNATURES = {
     "bridges": {
@@ -63,7 +63,7 @@ SIGNATURES = {
     "bridges.graphs": {"capture": "(stream=None, *, pool=None)", "GraphPool": "(device=None)"},
     "bridges.nrt": {"enable": "(heap_size=None)", "stats": "()"},
     "bridges.dask": {"install": "(client, pool='auto', **options)", "snapshots": "(client)"},
-    "bridges.pytest_plugin": {"no_gpu_leaks": None},
+    "bridges.pytest_plugin": {"no_gpu_leaks": None, "no_tensor_leaks": None},
 }
 MEMBERS = {
     bridges.Pool: "allocate(self, nbytes, *, stream=None); on_out_of_memory(self, callback); "
@@ -78,7 +78,8 @@ MEMBERS = {
 }
 FIELDS = {
     bridges.Snapshot: "pool device live_bytes held_bytes reserved_bytes peak_bytes blocks "
-    "libraries native_bytes limit_bytes card_free_bytes card_total_bytes nrt source",
+    "libraries native_bytes limit_bytes card_free_bytes card_total_bytes nrt source card",
+    card.Part: "name nbytes",
     snapshot.LibraryRecord: "shared stream_safe recovers reason",
     snapshot.BlockRecord: "ptr nbytes library serial line",
     snapshot.HeapStats: "alloc free mi_alloc mi_free",

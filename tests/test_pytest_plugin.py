@@ -1,14 +1,14 @@
-"""`no_gpu_leaks`, by nested pytest."""
+"""The fixtures and the mark, by nested pytest."""
 
 import pytest
 
-from tests.support import ACTIVATE, run
+from tests.support import ACTIVATE, FAKE, run
 
 
 @pytest.fixture
 def nested(tmp_path):
     def run_pytest(source):
-        (tmp_path / "conftest.py").write_text(ACTIVATE)
+        (tmp_path / "conftest.py").write_text(ACTIVATE + "; tests.fake.add_packages()" * FAKE)
         (tmp_path / "test_it.py").write_text(source)
         return run("-m", "pytest", "-q", "-rfE", "-p", "bridges.pytest_plugin", cwd=tmp_path).stdout
 
@@ -73,3 +73,39 @@ def test_leaks(no_gpu_leaks):
     kernel[1, 3](cuda.device_array(1))
 """)
     assert "1 failed, 1 passed" in printed and "3 not freed" in printed, printed
+
+
+def test_a_peak_over_the_limit_fails_with_its_lines(nested):
+    printed = nested("""import cupy, pytest, torch
+older = cupy.empty(30 << 20, "u1")
+def both():
+    array = cupy.empty(6 << 20, "u1")
+    return torch.empty(6 << 20, dtype=torch.uint8, device="cuda")
+@pytest.mark.limit_gpu_memory("10 MB")
+def test_over(): both()
+@pytest.mark.limit_gpu_memory("13mib")
+def test_under(no_gpu_leaks): both(); both()
+@pytest.mark.limit_gpu_memory("8")
+def test_ambiguous(): pass
+@pytest.mark.limit_gpu_memory
+def test_no_size(): pass
+""")
+    assert "3 failed, 1 passed" in printed and "limit of 9.5 MiB. Peak: 12.0 MiB" in printed, (
+        printed
+    )
+    assert "test_it.py:4 | cupy" in printed and "test_it.py:5 | torch" in printed
+    assert "ambiguous" in printed and "takes one size" in printed
+
+
+def test_tensors_count_as_leaks_only_when_that_is_asked_for(nested):
+    printed = nested("""import torch
+cache = []
+def leak():
+    cache.append(torch.empty(4096, dtype=torch.uint8, device="cuda"))
+def test_not_asked(no_gpu_leaks): leak()
+def test_asked(no_tensor_leaks): leak()
+def test_a_workspace_is_no_leak(no_tensor_leaks):
+    torch._C._cuda_cudaCachingAllocator_raw_alloc(4096, 0)
+""")
+    assert "1 failed, 2 passed" in printed and "FAILED test_it.py::test_asked" in printed, printed
+    assert "test_it.py:4 | torch" in printed

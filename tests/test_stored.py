@@ -29,6 +29,7 @@ def test_a_snapshot_opens_whole():
         (2 * MIB, "cupy", 2, "train.py:1"),
     ]
     assert old.libraries["rmm"].shared and not old.libraries["rmm"].stream_safe
+    assert old.card == () and "other" in str(old)
     assert (old.nrt.leaked, old.nrt.mi_leaked) == (2, 1)
     assert "limit 64.0 MiB" in str(old) and "limit 64.0 MiB" in old._repr_html_()
     assert pickle.loads(pickle.dumps(old)) == old and (old - old).live_bytes == 0

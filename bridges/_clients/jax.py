@@ -16,6 +16,7 @@ from bridges._cuda import captures
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._policy import growth
+from bridges._policy.card import Claim
 from bridges._policy.client import Client, outside
 from bridges._policy.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
@@ -75,6 +76,17 @@ class JaxClient(Client):
             gpus[device].synchronize()
         pool.trim()
         return max(0, before - pool.read("RESERVED_MEM_CURRENT"))
+
+    def claims(self, device: int) -> list[Claim]:
+        backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
+        devices = backend.local_devices() if backend is not None else []
+        figures = [each.memory_stats() for each in devices if each.local_hardware_id == device]
+        if not (figures and figures[0]):
+            return []
+        used = figures[0]["bytes_in_use"]
+        if self._uses_the_drivers_pool():
+            return [Claim(int(StreamOrderedPool(device, default=True).handle), "JAX", used)]
+        return [Claim(self, "JAX", used, figures[0].get("pool_bytes", used), "JAX's cache")]
 
     def _start_backend(
         self,

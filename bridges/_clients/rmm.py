@@ -17,9 +17,11 @@ from bridges._clients.by_address import ByAddress
 from bridges._cuda import api, presence
 from bridges._interrupts import is_interrupt, raise_later
 from bridges._leak import leak
+from bridges._policy.card import Claim
 from bridges._policy.client import Client, clients, outside, through_us
 from bridges._policy.device_pool import DevicePool
 from bridges._policy.state import PoolState
+from bridges._reports.card import LIVE
 from bridges._reports.snapshot import LibraryRecord
 from bridges._sizes import pretty
 from bridges.errors import StateError
@@ -36,6 +38,16 @@ def chain(resource: Any) -> Iterator[Any]:
 
 def is_stateless(resource: Any) -> bool:
     return type(resource) in (rmm.mr.CudaMemoryResource, rmm.mr.ManagedMemoryResource)
+
+
+def store_of(resource: Any) -> object:
+    """The key of the memory that a resource keeps, or None if it keeps none that we can measure."""
+    for each in chain(resource):
+        if hasattr(each, "pool_size"):
+            return each
+        if hasattr(each, "pool_handle"):
+            return int(each.pool_handle())
+    return None
 
 
 def is_ours(resource: Any) -> bool:
@@ -175,9 +187,7 @@ class RmmClient(Client):
             return outside(f"it has left: its resource was set to a {name} after install()")
         if device not in self.native:
             return through_us(pool)
-        reason = self._limit_trouble(pool.on(device)) or (
-            "allocates natively; pass its objects to kernels through to_numba()"
-        )
+        reason = self._limit_trouble(pool.on(device)) or "allocates natively"
         return LibraryRecord(shared=True, stream_safe=False, recovers=True, reason=reason)
 
     def _limit_trouble(self, pool: DevicePool) -> str:
@@ -207,15 +217,31 @@ class RmmClient(Client):
             recovery = _Recovery(state, device, native)
             resource = rmm.mr.FailureCallbackResourceAdaptor(native, recovery)
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
-                resource = rmm.mr.StatisticsResourceAdaptor(
-                    resource
-                )  # rmm.statistics looks on top.
+                # `rmm.statistics` looks for this adaptor on top.
+                resource = rmm.mr.StatisticsResourceAdaptor(resource)
             self.native[device] = native
             self._set(device, resource)
 
     def forget(self, device: int) -> None:
         if self.pool is not None and is_ours(rmm.mr.get_per_device_resource(device)):
             self._use_callback(self.pool, device)
+
+    def claims(self, device: int) -> list[Claim]:
+        pool = self.pool.if_open(device) if self.pool else None
+        sources = pool.supply.sources() if pool else ()
+        # A source does not know who calls it natively, but RMM does so wherever it can.
+        found = [
+            Claim(source.store(), "live: rmm", source.usage().used or 0, kind=LIVE)
+            for source in sources
+            if hasattr(source, "rmm_resource")
+        ]
+        resources = rmm.mr.get_per_device_resource(device), self.before.get(device)
+        theirs = {store_of(resource) for resource in resources if not is_ours(resource)}
+        for store in theirs - {source.store() for source in sources}:
+            if hasattr(store, "pool_size"):  # It cannot say how much of that is idle.
+                size = store.pool_size()
+                found.append(Claim(store, "RMM's memory outside the pool", size, size))
+        return found
 
     def _use_callback(self, pool: PoolState, device: int) -> None:
         if device not in self._callbacks:

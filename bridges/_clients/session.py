@@ -18,7 +18,7 @@ from bridges._clients.torch import backend
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import LIBRARIES
-from bridges._policy import borrowing, pinned, recovery
+from bridges._policy import borrowing, card, pinned, recovery
 from bridges._policy.client import Client, clients, known, switching
 from bridges._policy.installed import installed
 from bridges._policy.options import Options
@@ -65,6 +65,7 @@ def _on_import(name: str, _: ModuleType) -> None:
     with switching:
         clients[name] = client
         recovery.library_caches[name] = client.empty_cache
+        card.claimants[name] = client.claims
         if installed.pool is not None:
             _join(client, installed.pool)
 

@@ -145,11 +145,19 @@ class Gpu:
     def free_bytes(self) -> int:
         return int(call("cuMemGetInfo")[0])
 
+    def graph_bytes(self) -> int:
+        """What is reserved for graphs that allocate their own memory."""
+        reserved = api.cu.CUgraphMem_attribute.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT
+        return int(call("cuDeviceGetGraphMemAttribute", self.device, reserved))
+
+    def heap_bytes(self) -> int:
+        return int(call("cuCtxGetLimit", api.cu.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE))
+
     def set_heap_size(self, nbytes: int) -> bool:
         """Size the heap of in-kernel malloc. False if it is in use, and so fixed."""
         heap = api.cu.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE
         try:
-            if call("cuCtxGetLimit", heap) != nbytes:
+            if self.heap_bytes() != nbytes:
                 call("cuCtxSetLimit", heap, nbytes)
         except DriverError as error:
             if error.status != api.INVALID_VALUE:

@@ -81,6 +81,10 @@ class Source:
     def usage(self) -> Usage:
         return Usage(self.taken_bytes, self.taken_bytes)
 
+    def store(self) -> object:
+        """A key that is the same for all who draw on the memory that this draws on."""
+        return self
+
     def restart_peak(self) -> None:
         """Bring the `most_used` of `usage` down to what is used now."""
 

@@ -15,20 +15,16 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges import _install
-from bridges._insight import checkup, plot, tables, weighing
-from bridges._insight.holders import (
-    LAST_ERROR,
-    holders,
-    new_walk,
-    recent_outputs,
-    stored_tracebacks,
-)
+from bridges._insight import checkup, plot, tables
+from bridges._insight.holders import holders
 from bridges._insight.tracking import track
-from bridges._insight.walk import frame_locals
 from bridges._policy.recovery import drain_all
-from bridges._reports import html, text
+from bridges._reports import card, html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
+from bridges._search import findings
+from bridges._search.frames import frame_locals
+from bridges._search.roots import LAST_ERROR, recent_outputs, stored_tracebacks
 from bridges._sizes import pretty
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -52,7 +48,7 @@ def load_ipython_extension(shell: Any) -> None:
     def gpumem(line: str, cell: str | None = None) -> Any:
         """Show what holds GPU memory.
 
-        %gpumem         the pool on each device in use, and the names that hold its memory
+        %gpumem         every part of each card in use, and the names that hold memory
         %gpumem free    drop what the output history and stored tracebacks hold, then trim
         %gpumem doctor  check the installation, and which libraries are on the pool
         %%gpumem        run the cell, and show its peak, what it left live, and a plot
@@ -113,18 +109,22 @@ def _run_cell(shell: Any, cell: str, display: Any) -> Any:
 
 
 def _free(shell: Any) -> list[Table]:
-    live = sum(now.live_bytes for now in _install.snapshots())
+    before = _in_arrays()
     dropped = _drop_outputs(shell) + _drop_tracebacks(shell)
     gc.collect()
     returned = _install.trim()
-    live -= sum(now.live_bytes for now in _install.snapshots())
-    title = f"Freed {pretty(max(live, 0))}; the card got back {pretty(returned)}"
+    title = f"Freed {pretty(max(0, before - _in_arrays()))}; the card got back {pretty(returned)}"
     note = f"Dropped {', '.join(dropped)}." if dropped else "No output or traceback held any."
     return [Table(title, notes=[note])]
 
 
+def _in_arrays() -> int:
+    parts = (part for now in _install.snapshots() for part in now.card)
+    return sum(part.nbytes for part in parts if part._kind in (card.LIVE, card.ARRAYS))
+
+
 def _holds_gpu_memory(thing: object) -> bool:
-    return any(weighing.weigh(array) for _, array in new_walk().search([("", thing)]))
+    return findings.kept_by(iter([("", thing)])) > 0
 
 
 def _drop_outputs(shell: Any) -> list[str]:
@@ -165,8 +165,8 @@ def _drop_tracebacks(shell: Any) -> list[str]:
     for thing in stored:
         start = thing if isinstance(thing, types.TracebackType) else thing.__traceback__
         for frame, _ in traceback.walk_tb(start):
-            if not frame.f_code.co_flags & _RESUMABLE:  # clearing one of those would end it
-                with contextlib.suppress(RuntimeError):  # still running
+            if not frame.f_code.co_flags & _RESUMABLE:  # Clearing one of those would end it.
+                with contextlib.suppress(RuntimeError):  # It is still running.
                     frame.clear()
                 frame_locals(frame)
     return ["the stored traceback"]

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import sys
 
 from bridges._clients.numba import heap
 from bridges._cuda import api
 from bridges._insight import tables
 from bridges._insight.holders import holders
 from bridges._insight.records import Trace
-from bridges._insight.tracking import track
+from bridges._insight.tracking import Tracker
 from bridges._interop import packages
 from bridges._policy.client import clients, statuses
 from bridges._policy.installed import installed
 from bridges._policy.recovery import drain_all, empty_caches
 from bridges._reports import text
+from bridges._search.findings import Findings
 
 
 def departed() -> list[str]:
@@ -25,13 +27,24 @@ def departed() -> list[str]:
     return [f"{name}: {records[name].reason}" for name in attached if not records[name].shared]
 
 
+def _addresses_of_tensors() -> set[int]:
+    kind = getattr(sys.modules.get("torch"), "Tensor", ())
+    findings = Findings()
+    findings.search(("", thing) for thing in gc.get_objects() if issubclass(type(thing), kind))
+    findings.search_graphs()
+    return set(findings.memories)
+
+
 class LeakCheck:
     """After its block has ended without an error, `report` describes the leaks, or is empty."""
 
     report = ""
 
+    def __init__(self, with_tensors: bool) -> None:
+        self._with_tensors = with_tensors
+
     def __enter__(self) -> LeakCheck:
-        self._tracker = track().__enter__()
+        self._tracker = Tracker(with_tensors=self._with_tensors).__enter__()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
@@ -40,6 +53,9 @@ class LeakCheck:
                 gc.collect()
                 empty_caches(api.current_device())
                 drain_all(pinned=False)
+                if self._with_tensors:
+                    # PyTorch keeps workspaces for good, and no tensor refers to those.
+                    self._tracker._ignore_tensors(but_those_at=_addresses_of_tensors())
                 if trace := self._leaks():
                     parts = [tables.survivors(trace), *tables.holders(holders())]
                     self.report = f"GPU memory leaked. {text.render(parts)}"

@@ -9,8 +9,8 @@ from bridges._reports.snapshot import Group, HeapStats
 
 @dataclass(frozen=True)
 class Sample:
-    seconds: float  # since tracking began
-    live_bytes: dict[str, int]  # by library
+    seconds: float  # This counts from the start of tracking.
+    live_bytes: dict[str, int]  # The key is the library.
     reserved_bytes: int | None
 
 
@@ -22,7 +22,7 @@ class Trace:
     peak_lines: tuple[Group, ...]
     survivors: tuple[Group, ...]
     timeline: tuple[Sample, ...]
-    native_growth: int  # of the bytes that libraries took natively
+    native_growth: int  # How much more the libraries have taken natively than at the start.
     nrt: HeapStats | None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from bridges._insight.records import Holder, Trace
@@ -10,6 +11,9 @@ from bridges._reports.table import MOST_ROWS, Table
 from bridges._sizes import pretty, total
 
 _FIGURES = "live", "held", "reserved", "peak", "limit"
+# A name begins with a variable, an output or a note in brackets, maybe after the frame that has it.
+_VARIABLE = re.compile(r"\(.*|Out\[\d+\]|(?:[^.\[]* -> )?(?:[^.\[]*\(\): )?[^.\[]+")
+_STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.[^.\[]*|[^.\[]+""")
 
 
 def trace(it: Trace) -> list[Table]:
@@ -38,11 +42,48 @@ def _line_rows(groups: Sequence[Group]) -> list[tuple[str, ...]]:
 
 
 def holders(found: Sequence[Holder]) -> list[Table]:
-    rows = [(h.name, pretty(h.nbytes), h.library, _some(h.other_names)) for h in found[:MOST_ROWS]]
-    rest = found[MOST_ROWS:]
-    notes = [f"{len(rest):,} more hold {pretty(sum(h.nbytes for h in rest))}."] if rest else []
+    """One row for each variable, with the total of all that it holds."""
+    by_variable: dict[str, list[Holder]] = {}
+    for holder in found:
+        by_variable.setdefault(_variable(holder.name), []).append(holder)
+    groups = sorted(by_variable.values(), key=_size, reverse=True)
+    rows = [_holder_row(group) for group in groups[:MOST_ROWS]]
+    rest = groups[MOST_ROWS:]
+    notes = [f"{len(rest):,} more hold {pretty(sum(map(_size, rest)))}."] if rest else []
     title = "Holders" if found else "Nothing holds GPU memory"
-    return [Table(title, ("name", "size", "library", "also held by"), rows, notes)]
+    return [Table(title, ("name", "size", "arrays", "library", "also held by"), rows, notes)]
+
+
+def _variable(name: str) -> str:
+    match = _VARIABLE.match(name)
+    return match[0] if match else name
+
+
+def _size(group: list[Holder]) -> int:
+    return sum(holder.nbytes for holder in group)
+
+
+def _holder_row(group: list[Holder]) -> tuple[str, ...]:
+    name = _container([holder.name for holder in group])
+    if any(holder.name.endswith(".grad_fn") for holder in group) and len(group) > 1:
+        name += ", with autograd graphs"
+    libraries = ", ".join(sorted({holder.library for holder in group}))
+    others = [other for holder in group for other in holder.other_names]
+    if len(group) > 1:
+        others = [*dict.fromkeys(map(_variable, others))]
+        others = [other for other in others if other != _variable(group[0].name)]
+    return name, pretty(_size(group)), f"{len(group):,}", libraries, _some(others)
+
+
+def _container(names: list[str]) -> str:
+    """The longest path that all the names begin with."""
+    variable, steps = _variable(names[0]), []
+    paths = (_STEP.findall(name[len(variable) :]) for name in names)
+    for column in zip(*paths, strict=False):
+        if len(set(column)) > 1:
+            break
+        steps.append(column[0])
+    return names[0] if len(set(names)) == 1 else variable + "".join(steps)
 
 
 def cluster(workers: Mapping[str, Snapshot]) -> Table:
@@ -52,11 +93,16 @@ def cluster(workers: Mapping[str, Snapshot]) -> Table:
     def cells(amounts: list[int | None]) -> list[str]:
         return [*map(pretty, amounts[:-1]), "none" if amounts[-1] is None else pretty(amounts[-1])]
 
+    def on_card(now: Snapshot) -> str:
+        return "; ".join(f"{part.name} {pretty(part.nbytes)}" for part in now.card)
+
     rows = [(name, now.pool or "none", *cells(figures(now))) for name, now in workers.items()]
     if len(workers) > 1:
         columns = zip(*map(figures, workers.values()), strict=True)
         rows.append(("total", "", *cells([total(column) for column in columns])))
-    return Table(f"{len(workers)} worker(s)", ("worker", "pool", *_FIGURES), rows)
+    # Workers may share a card, so its parts are not added up.
+    notes = [f"The card of {name}: {on_card(now)}" for name, now in workers.items() if now.card]
+    return Table(f"{len(workers)} worker(s)", ("worker", "pool", *_FIGURES), rows, notes)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import time
 from typing import Any
 
+from bridges._clients.torch import history
 from bridges._engine.blocks import Block, observers
 from bridges._insight import plot, tables
 from bridges._insight.recorder import Recorder
@@ -23,7 +25,8 @@ from bridges.errors import DriverError, StateError
 class Tracker:
     """What `track()` gives. Its figures cover every device, and stand still once the block ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_tensors: bool = True, with_earlier: bool = True) -> None:
+        self._with_tensors, self._with_earlier = with_tensors, with_earlier
         self._recorder: Recorder | None = None
         self._before: dict[DevicePool, tuple[Snapshot, PeakWatch]] = {}
         self._final: Trace | None = None
@@ -34,7 +37,9 @@ class Tracker:
         if self._recorder is not None:
             raise StateError("this tracker is running already; call bridges.track() for another")
         self._before = {p: (snapshot_of(p, blocks=False), PeakWatch(p)) for p in _pools()}
-        self._recorder, self._final = Recorder(_pools()), None
+        self._recorder, self._final = Recorder(_pools(), self._with_earlier), None
+        if self._with_tensors:
+            history.listen(self._recorder)
         observers.append(self._recorder)
         return self
 
@@ -44,6 +49,8 @@ class Tracker:
         finally:
             if self._recorder in observers:
                 observers.remove(self._recorder)
+            if self._recorder is not None:
+                history.stop_listening(self._recorder)
             self._recorder, self._before = None, {}
 
     @property
@@ -84,12 +91,19 @@ class Tracker:
         if self._recorder and block:
             self._recorder.freed(block)
 
+    def _ignore_tensors(self, but_those_at: set[int]) -> None:
+        if recorder := self._recorder:
+            others = [each for each in recorder.live_tensors() if each.ptr not in but_those_at]
+            now = time.perf_counter()
+            recorder.merge_tensors([(now, tensor, False) for tensor in others], now)
+
     def _trace(self) -> Trace:
         recorder = self._recorder
         if self._final is not None:
             return self._final
         if recorder is None:
             raise StateError("tracking has not begun: write `with bridges.track() as t:`")
+        history.read()
         trace = recorder.trace()
         with contextlib.suppress(DriverError):  # After a kernel's fault, our record stands.
             for pool in _pools():
@@ -102,7 +116,8 @@ class Tracker:
         peak = change.peak_bytes
         if pool in self._before:
             before, watch = self._before[pool]
-            change, peak = change - before, watch.nbytes
+            change = change - before
+            peak = watch.nbytes - (0 if self._with_earlier else before.live_bytes)
         return dataclasses.replace(
             trace,
             peak_bytes=max(trace.peak_bytes, peak),
@@ -116,5 +131,5 @@ def _pools() -> list[DevicePool]:
 
 
 def track() -> Tracker:
-    """`with track() as t:` records the user's line for each allocation, in every thread."""
+    """`with track() as t:` records the line of each allocation and tensor, in every thread."""
     return Tracker()

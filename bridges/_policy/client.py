@@ -6,6 +6,7 @@ import dataclasses
 import threading
 import warnings
 
+from bridges._policy.card import Claim
 from bridges._policy.device_pool import DevicePool
 from bridges._policy.options import Settings
 from bridges._policy.state import PoolState
@@ -82,6 +83,10 @@ class Client:
         Returns the bytes that the card got, as far as they are known.
         """
         return 0
+
+    def claims(self, device: int) -> list[Claim]:
+        """What the library has on `device`, which is current. Asking must not start the library."""
+        return []
 
     def heap_stats(self, device: int) -> HeapStats | None:
         return None

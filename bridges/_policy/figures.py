@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 
 from bridges._cuda.context import gpus
 from bridges._engine.blocks import Block
+from bridges._policy import card
 from bridges._policy.device_pool import DevicePool
 from bridges._reports.snapshot import BlockRecord, Snapshot
 
@@ -33,6 +35,11 @@ def read(pool: DevicePool, *, blocks: bool = True) -> Snapshot:
     pool.engine.watched.count_some()
     with pool.working():
         return pool.engine.locked(_read, pool, blocks)
+
+
+def with_card(now: Snapshot, pool: DevicePool) -> Snapshot:
+    used_bytes = pool.card_bytes - (now.card_free_bytes or 0)
+    return dataclasses.replace(now, card=card.parts(pool, used_bytes))
 
 
 def _read(pool: DevicePool, blocks: bool) -> Snapshot:

@@ -56,7 +56,8 @@ class Pool:
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         """How the pool stands on `device`, by default the current one."""
-        return snapshot_of(self._state.on(api.checked_device(device)))
+        pool = self._state.on(api.checked_device(device))
+        return figures.with_card(snapshot_of(pool), pool)
 
     def on_out_of_memory(self, callback: Callback) -> Callback:
         """Call `callback(nbytes)` before an allocation fails; it returns True to try again."""

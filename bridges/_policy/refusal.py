@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from bridges._cuda import captures
 from bridges._policy import figures
 from bridges._policy.device_pool import DevicePool
+from bridges._reports import card
 from bridges._reports.snapshot import Snapshot, grouped
+from bridges._reports.text import printable
 from bridges._sizes import MIB, pretty
 from bridges.errors import OutOfMemoryError, out_of_memory
+
+_MOST_PARTS, _MOST_GROUPS = 8, 5
+
+# Each of these gives the bytes of GPU memory that stored tracebacks refer to.
+traceback_finders: set[Callable[[], int]] = set()
 
 
 def error_for(pool: DevicePool, nbytes: int, library: str, hopeless: bool) -> OutOfMemoryError:
     """A request is `hopeless` if it is larger than the whole limit or the whole card."""
     if not pool.on_card:
         return out_of_memory(library, f"could not pin {pretty(nbytes)} of host memory")
-    now = figures.read(pool)
+    now = figures.with_card(figures.read(pool), pool)
     cause, advice = _diagnose(now, nbytes, hopeless)
     lines = [
         f"could not allocate {pretty(nbytes)} ({nbytes:,} bytes) for {library} "
@@ -24,21 +33,40 @@ def error_for(pool: DevicePool, nbytes: int, library: str, hopeless: bool) -> Ou
         f"limit {'none' if now.limit_bytes is None else pretty(now.limit_bytes)}; "
         f"the card has {pretty(now.card_free_bytes)} free of {pretty(now.card_total_bytes)}",
     ]
-    holders = [
-        (group.nbytes, f"in {group.blocks:,} {group.library} block(s)" + _from(group.line))
-        for group in grouped(now.blocks)
-    ]
-    holders.append((now.native_bytes or 0, "taken natively (not attributed)"))
-    kept = pool.engine.locked(pool.engine.held.graph_bytes)
-    holders.append((kept, "freed, but kept for CUDA graphs that are open"))
-    if largest := sorted((holder for holder in holders if holder[0]), reverse=True)[:5]:
-        lines.append("  largest holders (bridges.holders() names the variables):")
-        lines += [f"    {pretty(size)} {what}" for size, what in largest]
-    error = out_of_memory(library, "\n".join(lines))
+    lines += [f"    {pretty(part.nbytes)} {part.name}" for part in now.card[:_MOST_PARTS]]
+    if kept := pool.engine.locked(pool.engine.held.graph_bytes):
+        lines.append(f"  {pretty(kept)} is freed, but kept for CUDA graphs that are open")
+    if groups := grouped(now.blocks)[:_MOST_GROUPS]:
+        lines.append("  largest holders in the pool:")
+        lines += [
+            f"    {pretty(g.nbytes)} in {g.blocks:,} {g.library} block(s){_from(g.line)}"
+            for g in groups
+        ]
+    lines.append(f"  {_remedy(now, cause, nbytes, hopeless)}")
+    error = out_of_memory(library, "\n".join(map(printable, lines)))
     error.nbytes, error.cause = nbytes, cause
     for name in ("live_bytes", "held_bytes", "reserved_bytes", "limit_bytes", "card_free_bytes"):
         setattr(error, name, getattr(now, name))
     return error
+
+
+def _remedy(now: Snapshot, cause: str, nbytes: int, hopeless: bool) -> str:
+    if hopeless:
+        return "Ask for less at a time" + (", or raise the limit." if cause == "limit" else ".")
+    if cause == "paused":
+        return "Allocate this before defer_cleanup() or the capture begins."
+    if cause == "fragmentation":
+        return 'Allocate large arrays before small ones, or use install("driver").'
+    # Dropping a traceback would take the user's post-mortem debugger away, so it is only named.
+    in_traceback = sum(find() for find in traceback_finders)
+    if in_traceback and in_traceback >= nbytes // 2:
+        return (
+            f"The stored traceback of an earlier error refers to {pretty(in_traceback)}: run "
+            "%gpumem free, or set sys.last_exc, sys.last_value and sys.last_traceback to None."
+        )
+    if cause == "limit":
+        return "Drop the arrays that bridges.holders() names, or raise the limit."
+    return card.remedy(now.card, useless=(card.HELD, card.IDLE, card.CACHE))  # We have trimmed.
 
 
 def _from(line: str | None) -> str:

@@ -12,6 +12,10 @@ _COLOURS = {
     "live": "#3b82f6",
     "held": "#f59e0b",
     "idle": "#14b8a6",
+    "outside the pool": "#a855f7",
+    "caches": "#84cc16",
+    "rest of process": "#64748b",
+    "other processes": "#ef4444",
     "other": "rgba(128,128,128,.65)",
     "free": "rgba(128,128,128,.2)",
 }

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from bridges._reports import html, text
+from bridges._reports import card, html, text
+from bridges._reports.card import Part
 from bridges._reports.table import Table
 from bridges._sizes import pretty
 
@@ -20,15 +21,15 @@ class BlockRecord:
     ptr: int
     nbytes: int
     library: str
-    serial: int  # tells apart blocks that had the same address at different times
-    line: str | None  # where it was allocated, if it was tracked
+    serial: int  # This tells apart blocks that had the same address at different times.
+    line: str | None  # Where it was allocated, if it was tracked.
 
 
 @dataclass(frozen=True)
 class LibraryRecord:
-    shared: bool  # its allocations come from the pool
-    stream_safe: bool  # what it frees waits for every stream
-    recovers: bool  # when it runs out, recovery runs first
+    shared: bool  # Its allocations come from the pool.
+    stream_safe: bool  # What it frees waits for every stream.
+    recovers: bool  # When it runs out, recovery runs first.
     reason: str
     _has_features_off: bool = field(default=False, repr=False)  # If so, `reason` names them.
 
@@ -72,17 +73,18 @@ class Snapshot:
     peak_bytes: int
     blocks: tuple[BlockRecord, ...]
     libraries: Mapping[str, LibraryRecord] = field(default_factory=dict, hash=False)
-    native_bytes: int | None = None  # the part of live_bytes that was not taken through us
+    native_bytes: int | None = None  # The part of live_bytes that was not taken through us.
     limit_bytes: int | None = None
     card_free_bytes: int | None = None
     card_total_bytes: int | None = None
     nrt: HeapStats | None = None
     source: str | None = None  # Where new blocks come from. Under "auto" it may differ from `pool`.
+    card: tuple[Part, ...] = ()  # These add up to what is used of the whole card.
     _is_difference: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Version 0.1.0 had no `source`, and its pools drew only on their own."""
-        vars(self).update({"source": state["pool"], **state})
+        """Version 0.1.0 had no `card` and no `source`. Its pools drew only on their own."""
+        vars(self).update({"source": state["pool"], "card": (), **state})
 
     def __sub__(self, earlier: Snapshot) -> Snapshot:
         """What was allocated after `earlier` and is still live. The other figures are ours."""
@@ -145,14 +147,18 @@ def snapshot_tables(now: Snapshot) -> list[Table]:
     title += f": reserved {pretty(now.reserved_bytes)}, peak {pretty(now.peak_bytes)}"
     if now.limit_bytes is not None:
         title += f", limit {pretty(now.limit_bytes)}"
-    return [Table(title, columns, rows, _library_notes(now) + heap_notes(now.nrt), _card(now))]
+    notes = _library_notes(now) + heap_notes(now.nrt)
+    if now.card:
+        return [card.table(title, now.card, now.card_free_bytes or 0, notes)]
+    return [Table(title, columns, rows, notes, _bar_without_parts(now))]
 
 
 def _source(group: Group) -> str:
     return f"{group.library} at {group.line}" if group.line else group.library
 
 
-def _card(now: Snapshot) -> list[tuple[str, int]]:
+def _bar_without_parts(now: Snapshot) -> list[tuple[str, int]]:
+    """For a snapshot that version 0.1.0 stored."""
     parts = [("live", now.live_bytes), ("held", now.held_bytes)]
     if now.reserved_bytes is not None:
         parts.append(("idle", max(0, now.reserved_bytes - now.live_bytes - now.held_bytes)))

@@ -13,7 +13,17 @@ from bridges._reports.table import Table
 from bridges._sizes import pretty
 
 _BAR_WIDTH = 48
-_GLYPHS = {"live": "#", "held": "+", "idle": "=", "other": ":", "free": "."}
+_GLYPHS = {
+    "live": "#",
+    "held": "+",
+    "idle": "=",
+    "outside the pool": "@",
+    "caches": "~",
+    "rest of process": "%",
+    "other processes": "x",
+    "other": ":",
+    "free": ".",
+}
 
 
 def printable(text: str) -> str:

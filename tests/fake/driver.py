@@ -6,6 +6,7 @@ import os
 import threading
 from collections import Counter, defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.fake.graph_calls import GraphCalls
 from tests.fake.hardware import (
@@ -37,6 +38,8 @@ class Driver(MemoryCalls, GraphCalls):
         self.peers = defaultdict(set)  # pool -> the devices that were given access to it
         self.unexportable = set()
         self.contexts = set()
+        self.neighbours = {}  # The bytes of GPU 0 that each other process has, by its id.
+        self.own_pid = None  # What NVML calls this process, if not by its real id.
         self.version = 13000
         self.calls = Counter()
         self.misuses = []  # what the real driver would crash on, or silently get wrong
@@ -203,6 +206,15 @@ class Driver(MemoryCalls, GraphCalls):
 
     def cuDeviceGetName(self, length, device):
         return b"Fake GPU\0"
+
+    def cuDeviceGetUuid(self, device):
+        return SimpleNamespace(bytes=bytes([device]) * 16)
+
+    def cuDeviceGetGraphMemAttribute(self, device, attribute):
+        return 0
+
+    def cuCtxGetLimit(self, limit):
+        return 0
 
     def cuDeviceTotalMem(self, device):
         return CARD_BYTES

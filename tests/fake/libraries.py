@@ -4,7 +4,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
-from tests.fake import kernels
+from tests.fake import kernels, nvml
 from tests.fake.hardware import Slabs
 
 
@@ -120,7 +120,7 @@ def fake_cupy(driver, cupy):
             cache, shelf = self._caches[driver.device()], current_stream().ptr
             try:
                 with driver.lock:
-                    ptr = cache.take_or_trim(nbytes, shelf, self.get_limit())
+                    ptr = cache.take_or_trim(nbytes, shelf, self._limits[driver.device()])
             except MemoryError:
                 raise cuda.memory.OutOfMemoryError(nbytes, cache.reserved) from None
             memory = PooledMemory()
@@ -252,4 +252,5 @@ FAKES = {
     "bridges._cuda.presence": fake_device_files,
     "cupy": fake_cupy,
     "rmm": fake_rmm,
+    "pynvml": nvml.fake_nvml,
 }

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +14,12 @@ import cupy
 
 from bridges._clients import patches
 from bridges._clients.cudf import may_replace_rmm
-from bridges._clients.cupy import memory_pools
+from bridges._clients.cupy import hooks, memory_pools
 from bridges._clients.cupy.allocator import CupyAllocator
 from bridges._clients.cupy.memory_pools import MemoryPool, free_idle, is_lost, pool_behind
 from bridges._cuda import api, captures
 from bridges._cuda.context import gpus
+from bridges._policy.card import Claim
 from bridges._policy.client import Client, clients, outside, through_us
 from bridges._policy.device_pool import DevicePool
 from bridges._policy.state import PoolState
@@ -44,6 +47,8 @@ class CupyClient(Client):
         with patches.feature(self, patches.CAPTURES):
             streams = cupy.cuda.stream._BaseStream
             patches.watch_captures(streams, "begin_capture", lambda stream: stream)
+        with patches.feature(self, "calling its memory hooks"):
+            hooks.watch()
 
     def attach(self, pool: PoolState) -> None:
         theirs = users_allocator()
@@ -82,7 +87,7 @@ class CupyClient(Client):
         """Where CuPy's default pool is not the source, its limit becomes one of ours."""
         default = cupy.get_default_memory_pool()
         if not pool.settings.kind.draws_on(default) and pool_behind(self.before) in (default, None):
-            if pool.library_limit != (limit := default.get_limit() or None):
+            if pool.library_limit != (limit := memory_pools.unpatched.get_limit(default) or None):
                 pool.library_limit = limit
                 pool.configure()
 
@@ -92,7 +97,7 @@ class CupyClient(Client):
                 memory_pools.lose(memory_pool)
 
     def empty_cache(self, device: int) -> int:
-        cupy.fft.config.get_plan_cache().clear()
+        _clear_fft_plans()
         pool, returned = self.pool and self.pool.if_open(device), 0
         for memory_pool in _own_pools():
             if not (pool and _is_a_source(memory_pool, pool)):  # A source is trimmed with the pool.
@@ -100,6 +105,14 @@ class CupyClient(Client):
                 free_idle(memory_pool)
                 returned -= memory_pools.unpatched.total_bytes(memory_pool)
         return max(0, returned)
+
+    def claims(self, device: int) -> list[Claim]:
+        calls, names = memory_pools.unpatched, ("CuPy's arrays outside the pool", "CuPy's cache")
+        return [
+            Claim(each, names[0], calls.used_bytes(each), calls.total_bytes(each), names[1])
+            for each in {*_own_pools(), pool_behind(cupy.cuda.get_allocator())} - {None}
+            if not is_lost(each)
+        ]
 
     def _check_that_nothing_is_dropped(self, pool: PoolState, theirs: Any) -> None:
         behind = pool_behind(theirs)
@@ -142,6 +155,8 @@ class CupyClient(Client):
                 pool.trim()
             elif call == "set_limit":
                 self.serve(pool)
+            elif call == "get_limit":
+                return min(filter(None, (result, pool.limit)), default=0)
             else:
                 return _figure(call, pool, None if is_source else memory_pool)
             return None
@@ -164,6 +179,19 @@ def _calls_torch(allocator: Any) -> bool:
         parts += [value for part in parts if type(part) is dict for value in part.values()]
     codes = [part.__code__ for part in parts if isinstance(part, types.FunctionType)]
     return any("torch" in (*code.co_names, *code.co_freevars) for code in codes)
+
+
+def _clear_fft_plans() -> None:
+    """Each thread has a cache of its own, and CuPy keeps no list of them."""
+    caches = [cupy.fft.config.get_plan_cache()]
+    if "cupy.cuda.cufft" in sys.modules and threading.active_count() > 1:
+        caches = [thing for thing in gc.get_objects() if type(thing) is type(caches[0])] or caches
+    for cache in caches:
+        # Destroying a plan lets other threads run, so none is destroyed until the cache is whole
+        # again. A plan that a thread is using lives on through that thread's reference.
+        plans = [node.plan for _, node in cache]
+        cache.clear()
+        del plans
 
 
 def _own_pools() -> list[Any]:

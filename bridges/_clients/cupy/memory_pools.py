@@ -12,7 +12,14 @@ from bridges._leak import leak
 
 MemoryPool = cupy.cuda.MemoryPool
 
-PATCHED_CALLS = ("free_all_blocks", "used_bytes", "free_bytes", "total_bytes", "set_limit")
+PATCHED_CALLS = (
+    "free_all_blocks",
+    "used_bytes",
+    "free_bytes",
+    "total_bytes",
+    "set_limit",
+    "get_limit",
+)
 unpatched = SimpleNamespace(**{name: getattr(MemoryPool, name) for name in PATCHED_CALLS})
 
 _lost: list[tuple[Any, int]] = []

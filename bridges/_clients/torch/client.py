@@ -12,11 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._clients.torch import backend, private_pools, source
+from bridges._clients.torch import backend, history, private_pools, source
 from bridges._clients.torch.source import Calls, TorchSource
 from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._interop import routing
+from bridges._policy.card import Claim
 from bridges._policy.client import Client, outside, switching
 from bridges._policy.options import SourceKind
 from bridges._policy.recovery import drain_all
@@ -51,6 +52,9 @@ class TorchClient(Client):
             patches.wrap(self._torch._C, "_cuda_emptyCache", self._before_emptying_its_cache)
             self.calls = calls
             cuda._lazy_call(self._on_start)
+        if backend.current() == "native":
+            with patches.feature(self, "tracking its tensors"):
+                history.watch(self._torch)
 
     def source_kind(self, automatic: bool) -> SourceKind:
         """Raise StateError if its allocator cannot be a source."""
@@ -118,6 +122,17 @@ class TorchClient(Client):
         before = cuda.memory_reserved(device)
         cuda.empty_cache()
         return 0 if self.is_native else max(0, int(before - cuda.memory_reserved(device)))
+
+    def claims(self, device: int) -> list[Claim]:
+        if not self._torch.cuda.is_initialized() or device in source.lost_devices:
+            return []
+        figures, name = self._torch._C._cuda_memoryStats(device), "PyTorch's tensors"
+        used, reserved = (figures[f"{n}_bytes"]["all"]["current"] for n in ("active", "reserved"))
+        if backend.current() != backend.ASYNC:
+            return [Claim(source.STORE, name, used, reserved, "PyTorch's cache")]
+        # With this backend, its other figures are those of the driver's whole pool.
+        requested = figures["requested_bytes"]["all"]["current"]
+        return [Claim(int(StreamOrderedPool(device, default=True).handle), name, requested or used)]
 
     def _open(self, calls: Calls, automatic: bool, device: int) -> TorchSource:
         if not self._has_started:

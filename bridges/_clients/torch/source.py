@@ -18,6 +18,8 @@ from bridges._policy.slabs import SlabSource
 
 NO_IPC = "it has expandable segments on, and that memory has no IPC handle"
 RESET = "cuda.close() has destroyed the memory in its cache"
+STORE = "PyTorch's allocator"
+MARK = "bridges"  # Our blocks carry this in PyTorch's own records of its memory.
 
 lost_devices: set[int] = set()  # Those that were reset after PyTorch had started on them.
 
@@ -34,6 +36,8 @@ class Calls:
         self.get_device, self.set_device = torch._C._cuda_getDevice, torch._C._cuda_setDevice
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.fraction = getattr(torch._C, "_cuda_getMemoryFraction", None)
+        self.get_mark = getattr(torch._C, "_cuda_getMemoryMetadata", str)
+        self.set_mark = getattr(torch._C, "_cuda_setMemoryMetadata", str)
 
     def reserved_and_used(self, device: int) -> tuple[int, int, int]:
         """The third figure is the number of allocations ever made."""
@@ -133,14 +137,21 @@ class TorchSource(SlabSource):
         taken = self.taken_bytes
         return Usage(taken + ours, taken, also_idle=idle - ours, activity=allocations)
 
+    def store(self) -> object:
+        return STORE
+
     def _allocate(self, nbytes: int, free_list: int, handle: object) -> Region:
         calls = self._calls
         if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
             calls.set_device(self.device)
+        users_mark = calls.get_mark()
         try:
+            calls.set_mark(MARK)
             return Region(self, calls.allocate(nbytes, free_list), nbytes, handle)
         except calls.out_of_memory:
             raise MemoryError from None
+        finally:
+            calls.set_mark(users_mark)
 
     def _fraction(self) -> float:
         return self._calls.fraction(self.device) if self._calls.fraction else 0.0

@@ -2,6 +2,8 @@
 
 import os
 import threading
+import time
+import traceback
 from types import SimpleNamespace
 
 import tests.fake
@@ -12,10 +14,11 @@ settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 state = SimpleNamespace(expandable="expandable_segments:True" in settings, fraction=1.0, routings=0)
 thread = threading.local()
 blocks = {}
+history = SimpleNamespace(is_on=False, entries=[])
 
 
 class OutOfMemoryError(RuntimeError):
-    pass
+    __module__ = "torch"
 
 
 def _new_slab(nbytes):
@@ -42,13 +45,45 @@ def _cuda_cudaCachingAllocator_raw_alloc(nbytes, stream):
     except MemoryError:
         raise OutOfMemoryError("CUDA out of memory") from None
     blocks[ptr] = cache, nbytes
+    _note("alloc", ptr, nbytes)
     return ptr
 
 
 def _cuda_cudaCachingAllocator_raw_delete(ptr):
     cache, nbytes = blocks.pop(ptr)
+    _note("free_requested", ptr, nbytes)
     with driver.lock:
         cache.give(ptr, nbytes)
+
+
+def _note(action, ptr, nbytes):
+    if history.is_on:
+        stack = traceback.walk_stack(None) if action == "alloc" else ()
+        frames = [{"filename": frame.f_code.co_filename, "line": line} for frame, line in stack]
+        when = {"time_us": time.time_ns() // 1000, "user_metadata": _cuda_getMemoryMetadata()}
+        entry = {"action": action, "addr": ptr, "size": nbytes, "frames": frames}
+        history.entries.append(entry | when)
+
+
+def _cuda_record_memory_history(enabled, clear_history):
+    history.is_on = bool(enabled)
+    if clear_history or not enabled:
+        history.entries = []
+
+
+_cuda_record_memory_history_legacy = _cuda_record_memory_history
+
+
+def _cuda_isHistoryEnabled():
+    return history.is_on
+
+
+def _cuda_getMemoryMetadata():
+    return getattr(thread, "metadata", "")
+
+
+def _cuda_setMemoryMetadata(metadata):
+    thread.metadata = metadata
 
 
 def _cuda_emptyCache():
@@ -63,6 +98,7 @@ def _cuda_memoryStats(device):
     return {
         "reserved_bytes": {"all": {"current": cache.reserved}},
         "active_bytes": {"all": {"current": cache.used}},
+        "requested_bytes": {"all": {"current": cache.used}},
         "allocation": {"all": {"allocated": cache.allocations}},
     }
 

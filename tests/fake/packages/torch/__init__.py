@@ -13,6 +13,8 @@ uint8, strided = "uint8", "strided"
 
 
 class UntypedStorage:
+    is_cuda = True
+
     def __init__(self, nbytes):
         cuda.init()
         self._free, self._nbytes = _C._cuda_cudaCachingAllocator_raw_delete, nbytes

@@ -40,5 +40,17 @@ def memory_snapshot():
     ]
 
 
+def _record_memory_history(enabled="all", *options, clear_history=False):
+    _C._cuda_record_memory_history(enabled, clear_history)
+
+
 def _snapshot():
-    return {"allocator_settings": {"expandable_segments": _C.state.expandable}}
+    blocks = [
+        {"address": ptr, "requested_size": nbytes, "state": "active_allocated"}
+        for ptr, (_, nbytes) in _C.blocks.copy().items()
+    ]
+    return {
+        "allocator_settings": {"expandable_segments": _C.state.expandable},
+        "segments": [{"blocks": blocks}],
+        "device_traces": [_C.history.entries.copy()],
+    }

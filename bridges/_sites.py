@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
 from types import FrameType
@@ -52,7 +53,8 @@ class SiteFinder:
         known = self._known.setdefault((library, depth), {})
         self._guesses[library] = depth, known
         if _instruction(frame) not in known:
-            known[_instruction(frame)] = (library, describe(frame)), frame.f_code
+            line = describe(frame.f_code.co_filename, frame.f_lineno)
+            known[_instruction(frame)] = (library, line), frame.f_code
         return known[_instruction(frame)][0]
 
 
@@ -67,10 +69,21 @@ def shell() -> Any:
     return ipython and ipython.get_ipython()
 
 
-def describe(frame: FrameType) -> str:
-    filename, number = frame.f_code.co_filename, frame.f_lineno
+def describe(filename: str, number: int | None) -> str:
     if cell := shell() and shell().compile.format_code_name(filename):
         return f"{' '.join(cell)}, line {number}"
-    with contextlib.suppress(OSError, ValueError):  # outside the working directory, or that is gone
+    # This fails for a file outside the working directory, and if that directory is gone.
+    with contextlib.suppress(OSError, ValueError):
         filename = str(Path(filename).relative_to(Path.cwd()))
     return f"{filename}:{number}"
+
+
+@functools.lru_cache(4096)
+def is_users_file(filename: str) -> bool:
+    """Like `is_users`, for a stack of which only the file names were kept."""
+    for package in _NOT_THE_USERS:
+        module = sys.modules.get(package)
+        folders = tuple([f"{folder}/" for folder in getattr(module, "__path__", ())])
+        if filename.startswith(folders) or filename == getattr(module, "__file__", None):
+            return False
+    return True

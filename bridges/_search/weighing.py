@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from bridges._engine.blocks import Block, Owner
 from bridges._engine.borrowed import Borrowed
+from bridges._interop import tensors
 
 
 class Memory(NamedTuple):
-    key: int  # the same for every view of it; its address where that is known
+    key: int  # This is the same for every view of it. It is the address, where that is known.
     nbytes: int
     library: str
 
@@ -53,10 +54,22 @@ def _cupy_pointer(pointer: Any) -> Memory | None:
 
 
 def _tensor(tensor: Any) -> Memory | None:
-    if not tensor.is_cuda:
+    return _storage(tensor.untyped_storage()) if tensor.is_cuda else None
+
+
+def _storage(storage: Any) -> Memory | None:
+    if not storage.is_cuda:
         return None
-    storage = tensor.untyped_storage()
-    return Memory(storage.data_ptr(), storage.nbytes(), "torch")
+    found = _behind(getattr(storage, tensors.KEEPER, None))
+    return found or Memory(storage.data_ptr(), storage.nbytes(), "torch")
+
+
+def _jax_array(array: Any) -> Memory | None:
+    if array.is_deleted() or all(device.platform != "gpu" for device in array.devices()):
+        return None
+    if len(array.devices()) > 1:
+        return Memory(id(array), array.on_device_size_in_bytes(), "jax")
+    return Memory(array.unsafe_buffer_pointer(), array.on_device_size_in_bytes(), "jax")
 
 
 def _frame(frame: Any) -> Memory:
@@ -74,6 +87,8 @@ _SCALES: dict[tuple[str, str], Scale] = {
     ("cupy", "MemoryPointer"): _cupy_pointer,
     ("rmm", "DeviceBuffer"): lambda buffer: Memory(buffer.ptr, buffer.size, "rmm"),
     ("torch", "Tensor"): _tensor,
+    ("torch", "UntypedStorage"): _storage,
+    ("jaxlib", "ArrayImpl"): _jax_array,
     **{("cudf", name): _frame for name in ("DataFrame", "Series", "Index")},
     **{
         (package, name): scale
@@ -99,6 +114,6 @@ def weigh(thing: object) -> Memory | None:
     scale = scale_for(type(thing))
     try:
         memory = scale(thing) if scale else None
-    except Exception:  # half made, sparse, or otherwise unable to say
+    except Exception:  # It is half made, or sparse, or otherwise unable to say.
         return None
     return memory if memory and memory.nbytes else None

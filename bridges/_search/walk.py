@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-import inspect
 import itertools
 import re
 import reprlib
@@ -22,30 +21,20 @@ from operator import indexOf, not_
 from typing import Any
 
 from bridges._clients.by_address import ByAddress
-from bridges._engine.blocks import LiveBlocks
-from bridges._insight import weighing
-from bridges._insight.recorder import Recorder
+from bridges._guarded import Guarded
 from bridges._policy.client import Client
 from bridges._policy.options import Settings
 from bridges._policy.pool import Pool
+from bridges._search import weighing
+from bridges._search.frames import frame_locals
 
 _GROUP = 256
 # These list blocks, and own none.
-_OURS = frozenset(map(id, (Pool, Settings, LiveBlocks, Recorder, Client, ByAddress)))
+_OURS = frozenset(map(id, (Pool, Settings, Guarded, Client, ByAddress)))
 _ROOT = re.compile(r"(?:(?! -> |\.tb_|\.__traceback__|\.f_back).)*")
 _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = 120
 _DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType
-
-
-def frame_locals(frame: types.FrameType) -> dict[str, Any]:
-    """A copy. Before Python 3.13, asking leaves one on the frame, which would outlive a `del`."""
-    left = frame.f_locals
-    copy, code = dict(left), frame.f_code
-    if type(left) is dict and code.co_flags & inspect.CO_OPTIMIZED:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            left.pop(name, None)
-    return copy
 
 
 class Walk:
@@ -54,13 +43,13 @@ class Walk:
         walls = [sys.modules, *modules, *map(own_attributes, modules), *not_through]
         self._found_from: dict[int, list[Any] | None] = dict.fromkeys(map(id, walls))
         self._names: dict[int, str] = {}
-        self._kinds: dict[int, type] = {}  # by id, since a class may be unhashable
+        self._kinds: dict[int, type] = {}  # These are by id, since a class may be unhashable.
         self._stops: set[int] = set()
         self._array_kinds: set[int] = set()
         self._parents: dict[int, dict[int, Any]] = {}
         self._steps: dict[int, dict[int, Any]] = {}
         self._asked: collections.Counter[int] = collections.Counter()
-        self._visited: list[list[Any]] = []  # keeps every id meaning one object
+        self._visited: list[list[Any]] = []  # This keeps every id meaning one object.
 
     def search(self, roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         """Each name that an array goes by. What an earlier search went through is passed over."""
@@ -120,7 +109,7 @@ class Walk:
 
     def _joined(self, name: str, holder: Any, held: Any) -> str:
         step = self._step(holder, held)
-        if type(holder) is types.FrameType:  # the way through a traceback is no help
+        if type(holder) is types.FrameType:  # The way through a traceback is no help.
             return f"{_ROOT.match(name)[0].rstrip()} -> {step}"  # type: ignore[index]
         if name.endswith(".__dict__") and step.startswith("['"):
             return f"{name.removesuffix('__dict__')}{step[2:-2]}"
@@ -139,7 +128,7 @@ class Walk:
             parents = self._parents[id(group)] = {}
             for parent in reversed(group):
                 parents.update(dict.fromkeys(map(id, gc.get_referents(parent)), parent))
-        return self._parents[id(group)].get(id(child), group[0])  # a thread may have moved it
+        return self._parents[id(group)].get(id(child), group[0])  # A thread may have moved it.
 
     def _is_rare(self, container: object) -> bool:
         """Whether a scan will do. A container that is asked about often gets an index."""

@@ -1,0 +1,1 @@
+"""Searching a program's objects for GPU memory, without changing any of them."""

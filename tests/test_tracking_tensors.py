@@ -1,0 +1,105 @@
+"""`track()` counts PyTorch's tensors, and leaves PyTorch's own records as they were."""
+
+import importlib
+import inspect
+import threading
+
+import pytest
+
+import bridges
+from tests.support import MIB, allocate, script
+
+
+@pytest.fixture
+def torch():
+    return importlib.import_module("torch")
+
+
+def new(torch, mebibytes):
+    return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
+
+
+def growth(tracker):
+    return tracker.peak_bytes - sum(g.nbytes for g in tracker.peak_lines if g.line is None)
+
+
+@pytest.mark.parametrize("name", ["auto", "torch", "cupy", "direct"])
+def test_the_peak_and_the_timeline_have_both_kinds(torch, name):
+    bridges.install(name)
+    earlier = new(torch, 8)
+    with bridges.track() as tracker:
+        both = allocate("cupy", 64 * MIB), new(torch, 64)
+        del both
+        new(torch, 100)
+        allocate("numba", 100 * MIB)
+        kept = new(torch, 2)
+    assert growth(tracker) == 128 * MIB <= tracker.peak_bytes - earlier.shape[0]
+    lines = {group.library: group.line for group in tracker.peak_lines if group.line}
+    assert lines["torch"].endswith(f"tensors.py:{inspect.getsourcelines(new)[1] + 1}")
+    assert [(g.library, g.nbytes) for g in tracker.survivors] == [("torch", kept.shape[0])]
+    tensors = [sample.live_bytes.get("torch", 0) for sample in tracker.timeline]
+    assert max(tensors) - tensors[0] == 100 * MIB
+    assert not torch._C._cuda_isHistoryEnabled()
+
+
+def test_trackers_nest_and_are_read_while_they_run(torch):
+    bridges.install()
+    with bridges.track() as outer:
+        first = new(torch, 4)
+        assert growth(outer) == 4 * MIB
+        with bridges.track() as inner:
+            del first
+            thread = threading.Thread(target=new, args=(torch, 2))
+            thread.start()
+            thread.join()
+        new(torch, 6)
+    assert (growth(outer), inner.survivors, outer.survivors) == (6 * MIB, (), ())
+    assert inner.peak_bytes == outer.peak_bytes - 2 * MIB
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_history_of_the_users_is_only_read(torch, when):
+    def allocations():
+        entries = torch.cuda.memory._snapshot()["device_traces"][0]
+        return [entry["size"] // MIB for entry in entries if entry["action"] == "alloc"]
+
+    bridges.install()
+    try:
+        if when == "before":
+            torch.cuda.memory._record_memory_history()
+        with bridges.track() as tracker:
+            kept = [new(torch, 1)]
+            if when == "during":
+                torch.cuda.memory._record_memory_history()
+            for mebibytes in (2, 3):
+                kept.append(new(torch, mebibytes))
+                assert growth(tracker) == sum(tensor.shape[0] for tensor in kept)
+        assert torch._C._cuda_isHistoryEnabled() and allocations() == [1, 2, 3][when == "during" :]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+
+
+def test_pytorch_may_be_imported_and_started_while_tracking():
+    script("""
+        import bridges, cupy
+        bridges.install()
+        with bridges.track() as tracker:
+            array = cupy.empty(1 << 20, "u1")
+            import torch
+            torch.empty(3 << 20, dtype=torch.uint8, device="cuda")
+            cupy.empty(2 << 20, "u1")
+        assert tracker.peak_bytes == 4 << 20, tracker
+    """)
+
+
+@pytest.mark.gpu
+def test_its_peak_statistic_is_not_reset_and_a_training_step_is_seen(torch):
+    bridges.install()
+    new(torch, 512)
+    highest = torch.cuda.max_memory_allocated()
+    with bridges.track() as tracker:
+        weights = torch.ones(8 * MIB, device="cuda", requires_grad=True)
+        (weights * 2).exp().sum().backward()
+    assert torch.cuda.max_memory_allocated() == highest
+    assert 128 * MIB <= growth(tracker) < 200 * MIB
+    assert sum(group.nbytes for group in tracker.survivors) == 64 * MIB
