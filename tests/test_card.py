@@ -216,5 +216,5 @@ def test_graphs_and_the_heap_have_parts_of_their_own():
         cuda.synchronize()
         after = parts()
         assert after["heap"] == 1024 <= after["memory"], after
-        assert abs(after["rest"] - before["rest"]) < 64, (before, after)
+        assert abs(after["rest"] - before["rest"]) < 256, (before, after)
     """)

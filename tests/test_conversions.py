@@ -110,8 +110,9 @@ def test_a_write_through_a_view_reaches_the_original(source, target):
 def test_views_that_overlap_are_assigned_as_in_numpy(library, convert):
     expected = np.arange(1 << 22, dtype=np.float32)
     original = layouts.on_gpu(library, expected, expected)
-    convert(original[1:])[:] = convert(original[:-1])
-    expected[1:] = expected[:-1]
+    # Between two contiguous arrays, CuPy itself copies without looking for an overlap.
+    convert(original[2::2])[:] = convert(original[:-2:2])
+    expected[2::2] = expected[:-2:2].copy()
     convert(original)[::-1] = convert(original)
     assert_same(bridges.to_cupy(original), expected[::-1])
 

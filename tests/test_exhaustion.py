@@ -308,4 +308,4 @@ def test_in_ipython_pytorchs_own_error_is_followed_by_the_parts_of_the_card():
     )
     _, *reports = printed.split("Where the memory of GPU 0 is")
     assert len(reports) == (1 if FAKE else 2), printed
-    assert all(re.search(r"live: cupy +\| +64.0 MiB", report) for report in reports)
+    assert all("live 64.0 MiB" in report for report in reports)

@@ -192,10 +192,12 @@ def test_losses_are_named_with_their_graphs_and_a_model_with_its_gradients():
         later = checkpoint(lambda x: calls.append(1) or x.exp().sum(), rows * model.weight[:10],
                            use_reentrant=False)
         found = bridges.holders()
-        total = lambda name: sum(h.nbytes for h in found if h.name.startswith(name)) // MIB
-        assert (total("losses"), total("optimizer"), total("custom")) == (512, 8, 8), found
-        assert total("model") + total("rows") == 8 and calls == [1], found
-        assert str(found).splitlines()[3].startswith("losses, with autograd graphs | 512.0 MiB")
+        rows_shown = [[cell.strip() for cell in row.split("|")] for row in str(found).splitlines()]
+        sizes = {row[0].split(".")[0].split(",")[0]: row[1] for row in rows_shown[3:]}
+        expected = {"losses": 512, "optimizer": 8, "custom": 8, "rows": 4, "model": 4}
+        assert all(sizes[name] == f"{n}.0 MiB" for name, n in expected.items()), found
+        assert rows_shown[3][0] == "losses, with autograd graphs" and calls == [1]
+        assert "__name__" not in repr(list(found))
         sum(losses).backward()
         assert sum(h.nbytes for h in bridges.holders() if h.name.startswith("losses")) < MIB
     """)
@@ -212,3 +214,13 @@ def test_jax_arrays_are_named():
         assert (holder.name, holder.library) == ("parameters['weights']", "jax"), holder
         assert holder.nbytes == 4 << 20
     """)
+
+
+def test_an_object_with_several_attributes_is_the_parent_of_each():
+    class Box:
+        pass
+
+    bridges.install("cupy")
+    box = Box()
+    box.near, box.far = [allocate("cupy", 16)], [[[allocate("cupy", 8)]]]
+    assert [holder.name for holder in bridges.holders()] == ["box.near[0]", "box.far[0][0][0]"]

@@ -78,6 +78,7 @@ def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
         from numba import cuda
         from tests.support import GIB, allocate, fill
         bridges.install({name!r})
+        SIZE = 2 * GIB  # JAX cannot use what we hold, and this is past the hold limit.
         x = jnp.arange(12.0).reshape(3, 4)
         assert bridges.to_cupy(x).sum() == 66 == bridges.to_numba(x).copy_to_host().sum()
         jnp.ones(8, jnp.uint8).block_until_ready()
@@ -85,12 +86,12 @@ def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
         at_first, least = free(), free()
         for library in ("jax", "numba", "cupy") * 2:
             if library == "jax":
-                array = jnp.ones(GIB, jnp.uint8).block_until_ready()
+                array = jnp.ones(SIZE // 4).block_until_ready()
             else:
-                fill(array := allocate(library, GIB), 1, GIB)
+                fill(array := allocate(library, SIZE), 1, SIZE)
             least = min(least, free())
             del array
-        assert GIB // 2 < at_first - least < {most} * GIB, (at_first - least) / GIB
+        assert SIZE // 2 < at_first - least < {most} * SIZE, (at_first - least) / SIZE
         assert at_first > 0.9 * bridges.snapshot().card_total_bytes
         assert bridges.snapshot().libraries["jax"].shared == {name == "driver"}
         jnp.ones(GIB, jnp.uint8).block_until_ready()

@@ -174,7 +174,8 @@ def test_what_is_not_plain_is_left_to_numba():
 @pytest.mark.gpu
 def test_host_arrays_and_debug_and_cooperative_kernels_are_left_to_numba():
     def fail(values):
-        assert values[0] == 0, "not zero"
+        if values[0]:
+            raise AssertionError("not zero")
 
     def together(values):
         cuda.cg.this_grid().sync()

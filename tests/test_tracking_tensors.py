@@ -101,5 +101,5 @@ def test_its_peak_statistic_is_not_reset_and_a_training_step_is_seen(torch):
         weights = torch.ones(8 * MIB, device="cuda", requires_grad=True)
         (weights * 2).exp().sum().backward()
     assert torch.cuda.max_memory_allocated() == highest
-    assert 128 * MIB <= growth(tracker) < 200 * MIB
+    assert 96 * MIB <= growth(tracker) < 130 * MIB
     assert sum(group.nbytes for group in tracker.survivors) == 64 * MIB

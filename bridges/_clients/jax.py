@@ -19,6 +19,7 @@ from bridges._policy import growth
 from bridges._policy.card import Claim
 from bridges._policy.client import Client, outside
 from bridges._policy.state import PoolState
+from bridges._reports.card import PROCESS
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -86,7 +87,9 @@ class JaxClient(Client):
         used = figures[0]["bytes_in_use"]
         if self._uses_the_drivers_pool():
             return [Claim(int(StreamOrderedPool(device, default=True).handle), "JAX", used)]
-        return [Claim(self, "JAX", used, figures[0].get("pool_bytes", used), "JAX's cache")]
+        idle = figures[0].get("pool_bytes", used) - used
+        reserve = Claim((self, "idle"), "JAX's reserve, which it keeps", idle, idle, kind=PROCESS)
+        return [Claim(self, "JAX", used, used), reserve]
 
     def _start_backend(
         self,

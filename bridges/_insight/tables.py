@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
@@ -44,7 +45,7 @@ def _line_rows(groups: Sequence[Group]) -> list[tuple[str, ...]]:
 def holders(found: Sequence[Holder]) -> list[Table]:
     """One row for each variable, with the total of all that it holds."""
     by_variable: dict[str, list[Holder]] = {}
-    for holder in found:
+    for holder in map(_by_its_module, found):
         by_variable.setdefault(_variable(holder.name), []).append(holder)
     groups = sorted(by_variable.values(), key=_size, reverse=True)
     rows = [_holder_row(group) for group in groups[:MOST_ROWS]]
@@ -52,6 +53,16 @@ def holders(found: Sequence[Holder]) -> list[Table]:
     notes = [f"{len(rest):,} more hold {pretty(sum(map(_size, rest)))}."] if rest else []
     title = "Holders" if found else "Nothing holds GPU memory"
     return [Table(title, ("name", "size", "arrays", "library", "also held by"), rows, notes)]
+
+
+def _by_its_module(holder: Holder) -> Holder:
+    """A weight is often nearer through the optimizer, but people look for it under its model."""
+    names = holder.name, *holder.other_names
+    best = next((name for name in names if "._parameters[" in name), holder.name)
+    if _variable(holder.name) == holder.name:
+        return holder
+    others = tuple(name for name in names if name != best)
+    return dataclasses.replace(holder, name=best, other_names=others)
 
 
 def _variable(name: str) -> str:

@@ -7,11 +7,11 @@ from bridges._interop.parameters cimport Call, Reader
 cdef class Plan:
     cdef object _kernel, _function, _handle, _pack_into, _count
     cdef dict _functions
-    cdef tuple _choices
+    cdef tuple _choices, _checked
     cdef list _spare
 
     cdef bint holds(self, dispatcher, device) except -1
-    @cython.locals(grid=tuple, block=tuple, spare=tuple)
+    @cython.locals(grid=tuple, block=tuple, spare=tuple, checked=tuple)
     cdef bint launch(self, config, stream, list values) except -1
     cdef tuple _choices_of(self, dispatcher)
 

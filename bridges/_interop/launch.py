@@ -36,6 +36,7 @@ class Plan:
         slots = [letter + "x" * (_SLOT_BYTES - struct.calcsize("=" + letter)) for letter in formats]
         self._pack_into = struct.Struct("=" + "".join(slots)).pack_into
         self._count = len(formats)
+        self._checked: tuple[Any, ...] = None, None, None
         self._spare: list[tuple[Any, int]] = []  # Each launch under way needs a buffer of its own.
 
     def holds(self, dispatcher: Any, device: int) -> bool:
@@ -48,12 +49,17 @@ class Plan:
 
     def launch(self, config: Any, stream: int, values: list[Any]) -> bool:
         grid, block, shared = config.griddim, config.blockdim, config.sharedmem
-        for number in (*grid, *block, shared):
-            if type(number) is not int:
+        checked = self._checked  # Most kernels are launched again and again with the same sizes.
+        if not (grid is checked[0] and block is checked[1] and shared is checked[2]):
+            if not all([type(number) is int for number in (*grid, *block, shared)]):
                 return False
+            self._checked = grid, block, shared
         spare = self._spare.pop() if self._spare else self._new_buffer()
         self._pack_into(spare[0], 0, *values)
-        (status,) = api.cu.cuLaunchKernel(self._handle, *grid, *block, shared, stream, spare[1], 0)
+        (x, y, z), (width, height, depth), table = grid, block, spare[1]
+        (status,) = api.cu.cuLaunchKernel(
+            self._handle, x, y, z, width, height, depth, shared, stream, table, 0
+        )
         self._spare.append(spare)
         return not status
 

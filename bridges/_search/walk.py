@@ -122,13 +122,20 @@ class Walk:
         if len(group) == 1:
             return group[0]
         if self._is_rare(group):
-            holds = (parent for parent in group if id(child) in map(id, gc.get_referents(parent)))
+            holds = (parent for parent in group if id(child) in map(id, self._children(parent)))
             return next(holds, group[0])
         if id(group) not in self._parents:
             parents = self._parents[id(group)] = {}
             for parent in reversed(group):
-                parents.update(dict.fromkeys(map(id, gc.get_referents(parent)), parent))
+                parents.update(dict.fromkeys(map(id, self._children(parent)), parent))
         return self._parents[id(group)].get(id(child), group[0])  # A thread may have moved it.
+
+    def _children(self, parent: Any) -> list[Any]:
+        """Spelling out a step moves an object's attributes into a dict that we never saw."""
+        children = gc.get_referents(parent)
+        if id(parent) in self._steps:
+            children += own_attributes(parent).values()
+        return children
 
     def _is_rare(self, container: object) -> bool:
         """Whether a scan will do. A container that is asked about often gets an index."""

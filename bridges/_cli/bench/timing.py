@@ -14,7 +14,8 @@ from bridges._cuda.context import gpus
 Call = Callable[[], object]
 
 
-_BATCHES = 5
+# A pool needs a few batches to get the blocks that it will go on reusing.
+_WARM_UP_BATCHES, _BATCHES = 6, 5
 _loop_seconds: list[float] = []
 
 
@@ -34,7 +35,8 @@ def microseconds(call: Call, count: int, *, host_bound: bool = True) -> float:
     gpu, times = gpus[api.current_device()], []
     if not _loop_seconds:
         _loop_seconds.append(statistics.median(_fixed_loop() for _ in range(500)))
-    for _ in range(1 + (_BATCHES if host_bound else 1)):
+    warm_up, batches = (_WARM_UP_BATCHES, _BATCHES) if host_bound else (1, 1)
+    for _ in range(warm_up + batches):
         loop, began = _fixed_loop(), time.perf_counter()
         for _ in itertools.repeat(None, count):
             call()
@@ -44,7 +46,7 @@ def microseconds(call: Call, count: int, *, host_bound: bool = True) -> float:
         times.append(
             seconds * 2 * _loop_seconds[0] / (loop + _fixed_loop()) if host_bound else seconds
         )
-    return statistics.median(times[1:]) / count * 1e6
+    return statistics.median(times[warm_up:]) / count * 1e6
 
 
 def interleaved(timers: Mapping[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
