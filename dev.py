@@ -2,6 +2,8 @@
 
 python dev.py demo          a mixed computation, with and without the bridge
 python dev.py test          ruff, mypy, import-linter and pytest; more arguments go to pytest
+python dev.py lowest        pytest on the lowest versions that pyproject.toml allows
+python dev.py resolve       check that we can be installed beside what people already have
 python dev.py bench         the benchmark
 python dev.py doctor        check the driver, the packages and every pool
 python dev.py soak          a million checked allocations from eight threads
@@ -11,16 +13,20 @@ python dev.py numba-tests   numba-cuda's own tests under our managers
 from __future__ import annotations
 
 import ctypes
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / ".venv"
+VENV, LOWEST_VENV = ROOT / ".venv", ROOT / ".venv-lowest"
+PROJECT = (ROOT / "pyproject.toml").read_text()
+SETTINGS = tomllib.loads(PROJECT)
 MODULES = {
     "demo": ["bridges", "demo"],
     "bench": ["bridges", "bench"],
@@ -35,6 +41,8 @@ ENGINE_TESTS = (
     "exhaustion graphs holding interrupts lifetime model pools scale threads tracking views"
 )
 BUILT = VENV / "built"
+ALREADY_THERE = """numpy==2.0.2 numba==0.61.2 rich==13.9.4 wrapt==1.17.3 torch==2.10.0
+    cupy-cuda12x==13.6.0 cudf-cu12==26.8.* cudf-cu12==26.10.* jax[cuda12]""".split()
 
 
 def driver_major() -> int | None:
@@ -48,23 +56,57 @@ def driver_major() -> int | None:
     return None if failed else version.value // 1000
 
 
-def call(program: str, *arguments: str, folder: Path = ROOT) -> None:
-    if code := subprocess.call([VENV / "bin" / program, *arguments], cwd=folder):
+def call(program: str, *arguments: str, folder: Path = ROOT, where: Path = VENV) -> None:
+    if code := subprocess.call([where / "bin" / program, *arguments], cwd=folder):
         sys.exit(code)
 
 
+def needs(*extras: str) -> list[str]:
+    project = SETTINGS["project"]
+    more = [need for extra in extras for need in project["optional-dependencies"][extra]]
+    return [*project["dependencies"], *more]
+
+
+def tools(*groups: str) -> list[str]:
+    return [need for name in groups for need in SETTINGS["dependency-groups"][name]]
+
+
 def set_up(extras: list[str], groups: list[str]) -> None:
-    project = (ROOT / "pyproject.toml").read_text()
     stamps = [VENV / f"{name}.installed" for name in extras + groups]
-    if all(stamp.exists() and stamp.read_text() == project for stamp in stamps):
+    if all(stamp.exists() and stamp.read_text() == PROJECT for stamp in stamps):
         return
     print(f"Installing pool-bridges[{','.join(extras)}] into {VENV}", flush=True)
     venv.create(VENV, with_pip=True)
-    tools = [need for name in groups for need in tomllib.loads(project)["dependency-groups"][name]]
-    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools)
+    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools(*groups))
     for stamp in stamps:
-        stamp.write_text(project)
+        stamp.write_text(PROJECT)
     BUILT.touch()
+
+
+def test_lowest(cuda: str, *arguments: str) -> None:
+    # pytest itself needs a later pluggy than our bound, which is there for older ones of pytest.
+    ours = [need for need in needs(cuda, "dask", "plot") if not need.startswith("pluggy")]
+    pins = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in ours]
+    if cuda == "cu13":
+        pins = [re.sub("cuda-bindings==.*", "cuda-bindings==13.0.3", pin) for pin in pins]
+    venv.create(LOWEST_VENV, with_pip=True)
+    packages = "--editable", ".", *pins, *tools("build", "test", "lowest")
+    call("python", "-m", "pip", "install", *packages, where=LOWEST_VENV)
+    options = "-n", "auto", "-m", "not (mlir or cudf or alone)"
+    call("pytest", *options, *arguments, where=LOWEST_VENV)
+
+
+def resolve() -> None:
+    def trouble(package: str) -> str:
+        command = [VENV / "bin" / "uv", "pip", "compile", "--quiet", "--system-certs", "-"]
+        command += ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_28"]
+        wanted = "\n".join([*needs("cu12"), package])
+        done = subprocess.run(command, input=wanted, capture_output=True, text=True)
+        print(f"{package}: {'CONFLICT' if done.returncode else 'resolves'}")
+        return done.stderr if done.returncode else ""
+
+    with ThreadPoolExecutor() as threads:
+        sys.exit("".join(threads.map(trouble, ALREADY_THERE)) or None)
 
 
 def rebuild() -> None:
@@ -91,15 +133,20 @@ def test_interpreted() -> None:
 
 
 def main(task: str = "", *arguments: str) -> None:
-    if task not in (*MODULES, "test"):
+    if task not in (*MODULES, "test", "lowest", "resolve"):
         sys.exit(__doc__)
     major = driver_major()
     cuda = "cu12" if major == 12 else "cu13"
-    if task in ("demo", "bench", "doctor"):
+    if task == "lowest":
+        test_lowest("cu12" if major is None else cuda, *arguments)
+        return
+    if task in ("demo", "doctor"):
         set_up([cuda], ["build"])
     else:
-        on_gpu = task == "test" and major is not None
-        set_up([cuda, "dask", "plot"], ["build", "test"] + [f"gpu-{cuda}"] * on_gpu)
+        on_gpu = task in ("test", "bench") and major is not None
+        set_up([cuda, "dask", "plot"], ["build", "test", "newest"] + [f"gpu-{cuda}"] * on_gpu)
+    if task == "resolve":
+        resolve()
     rebuild()
     if task in MODULES:
         call("python", "-m", *MODULES[task], *arguments)

@@ -12,6 +12,7 @@ from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream
 from bridges._engine.source import Region, Source, Terms, Usage
+from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._policy.options import SourceKind
 from bridges._policy.pool import Pool
 from bridges._policy.slabs import SlabSource
@@ -130,7 +131,7 @@ class _CupySource(SlabSource):
         if current.ptr == free_list:
             return self.pool.malloc(nbytes)
         try:
-            self._cuda.Stream.from_external(Stream(free_list)).use()
+            as_cupy_stream(Stream(free_list)).use()
             return self.pool.malloc(nbytes)
         finally:
             current.use()

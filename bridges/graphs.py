@@ -13,6 +13,7 @@ from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
 from bridges._engine.pausing import pause
 from bridges._graph_pool import GraphPool
 from bridges._interop import packages
+from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._policy.installed import installed
 from bridges.errors import DriverError, StateError
 
@@ -111,5 +112,4 @@ def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Gr
 
 
 def _as_current(stream: Stream) -> contextlib.AbstractContextManager[object]:
-    cupy = sys.modules.get("cupy")
-    return cupy.cuda.Stream.from_external(stream) if cupy else contextlib.nullcontext()
+    return as_cupy_stream(stream) if sys.modules.get("cupy") else contextlib.nullcontext()

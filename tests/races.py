@@ -16,6 +16,7 @@ import numpy as np
 
 import bridges
 from bridges._engine.held import BATCH_BLOCKS
+from bridges._interop.cupy_streams import as_cupy_stream
 from tests.support import KIB, MIB, address, allocate, numba_cuda
 
 SIZES = {"small": 16 * KIB, "large": 32 * MIB}
@@ -34,7 +35,7 @@ def delay(stream, ns, gate=0):
     """Keep `stream` busy for that long, or until the integer at address `gate` is set."""
     import cupy
 
-    stream = cupy.cuda.Stream.from_external(stream) if stream else cupy.cuda.Stream.null
+    stream = as_cupy_stream(stream) if stream else cupy.cuda.Stream.null
     cupy.RawKernel(DELAY, "delay")((1,), (1,), (np.int64(ns), np.uint64(gate)), stream=stream)
 
 

@@ -127,6 +127,8 @@ GOOD = {"numpy": "2.4.6", "numba-cuda": "0.30.4", "cuda-bindings": "13.3.1", "cu
         ({}, 13, []),
         ({"numpy": "2.5.2"}, 13, ["numpy"]),
         ({"numba-cuda": "0.20.0"}, 13, ["numba-cuda"]),
+        ({"cuda-core": "1.3.1"}, 13, ["cuda-core and cuda-bindings"]),
+        ({"cuda-core": "1.3.1", "cuda-bindings": "13.5.1"}, 13, []),
         ({"cupy-cuda11x": "13.0"}, 13, ["one CuPy", "one CUDA version"]),
         ({"cupy": "14.2.0"}, 13, ["one CuPy"]),
         ({"rmm-cu12": "26.10.0"}, 13, ["one CUDA version"]),
@@ -137,6 +139,15 @@ GOOD = {"numpy": "2.4.6", "numba-cuda": "0.30.4", "cuda-bindings": "13.3.1", "cu
 def test_the_doctor_knows_the_bad_mixes(more, driver, failed):
     checks = [c for c in checkup.check_packages(GOOD | more, driver) if c.verdict == checkup.FAILED]
     assert [check.what for check in checks] == failed and all(check.fix for check in checks)
+
+
+def test_the_doctor_imports_what_it_vouches_for(tmp_path, monkeypatch):
+    assert checkup.check_import("cuda.core").verdict == checkup.OK
+    (tmp_path / "rmm.py").write_text("raise ImportError('librmm.so: cannot open')")
+    monkeypatch.chdir(tmp_path)
+    check = checkup.check_import("rmm")
+    assert (check.verdict, check.found) == (checkup.FAILED, "ImportError: librmm.so: cannot open")
+    assert "rmm-cu13" in check.fix
 
 
 def test_the_doctor_names_the_build():

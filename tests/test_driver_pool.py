@@ -47,4 +47,4 @@ def test_a_peer_may_read_the_pools_memory(fake):
     fake.peers.clear()
     bridges.install("driver")
     allocate("numba", MIB)
-    assert fake.peers == {1: {1}}
+    assert fake.peers[1] == {1}

@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor

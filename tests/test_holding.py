@@ -9,6 +9,7 @@ import rmm
 
 import bridges
 from bridges._cuda.context import gpus
+from bridges._cuda.streams import as_stream
 from bridges._engine.held import BATCH_BLOCKS, MOST_READY
 from tests.support import KIB, LIBRARIES, MIB, address, allocate, engine_of
 
@@ -97,7 +98,9 @@ def test_a_block_that_rmm_freed_natively_is_ready_on_every_stream(fake, name, sa
     bridges.install(name, stream_safe=safe)
     stream = cupy.cuda.Stream(non_blocking=True)
     buffer = rmm.DeviceBuffer(
-        size=MIB, stream=rmm.pylibrmm.stream.Stream(stream), mr=rmm.mr.get_current_device_resource()
+        size=MIB,
+        stream=rmm.pylibrmm.stream.Stream(as_stream(stream)),
+        mr=rmm.mr.get_current_device_resource(),
     )
     ptr = buffer.ptr
     fake.run(ptr, MIB, stream.ptr)

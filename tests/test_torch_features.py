@@ -38,7 +38,7 @@ def test_a_custom_op_of_cupy_and_numba_trains_under_reduce_overhead(after_start)
     def twice_times(x, y):
         out, handle = torch.empty_like(x), torch.cuda.current_stream().cuda_stream
         stream = cuda.external_stream(handle)
-        with cupy.cuda.Stream.from_external(stream):
+        with as_cupy_stream(stream):
             doubled = bridges.to_cupy(x.detach(), stream=stream) * 2
             product = cuda.device_array(x.numel(), np.float32)
             multiply[4, 256, stream](product, doubled, y.detach())
@@ -88,7 +88,7 @@ def test_graphs_snapshots_record_stream_and_autograds_threads(after_start):
     with torch.cuda.graph(graph):
         y = x * 2
         churn()
-        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+        with as_cupy_stream(torch.cuda.current_stream()):
             bridges.to_cupy(y, stream=torch.cuda.current_stream())[:] += cupy.ones(1000, "f4") * 2
     later = [cupy.full(1000, 7, "f4") for _ in range(300)]
     x.fill_(5)

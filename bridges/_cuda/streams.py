@@ -31,6 +31,8 @@ def handle_of(stream: Any) -> int:
         return int(stream.__cuda_stream__()[1])
     if hasattr(stream, "cuda_stream"):  # PyTorch
         return int(stream.cuda_stream)
+    if hasattr(stream, "launch_host_func") and hasattr(stream, "ptr"):  # CuPy 13
+        return int(stream.ptr)
     is_integer = hasattr(stream, "__index__") and not isinstance(stream, bool)
     if not (is_integer or type(stream).__name__ in ("CUstream", "cudaStream_t")):
         raise TypeError(

@@ -25,10 +25,12 @@ from bridges._sizes import pretty
 from bridges.errors import BridgesError
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
-_SHOWN = "pool-bridges numpy numba numba-cuda numba-cuda-mlir cuda-bindings cuda-core torch".split()
+_SHOWN = "pool-bridges numpy numba numba-cuda numba-cuda-mlir cuda-bindings cuda-core".split()
+_SHOWN += ["nvidia-ml-py", "torch", "jax"]
 _BUILD_FOR_CUDA = re.compile(r"(?:cupy-cuda|rmm-cu|cudf-cu)(\d\d)x?")
 _WHY = {"numpy": " (from 2.5 on, it breaks numba-cuda's compiler)"}
-_ROUND_TRIP_SECONDS = 300
+_MOST_SECONDS = 300
+_BINDINGS_FOR_CORE_1_3 = {12: "12.9.8", 13: "13.5.0"}
 
 
 class Check(NamedTuple):
@@ -39,7 +41,7 @@ class Check(NamedTuple):
 
 
 def run() -> list[Check]:
-    installed = reversed(list(metadata.distributions()))  # so that the first on the path wins
+    installed = reversed(list(metadata.distributions()))  # The first on the path wins.
     versions = {str(canonicalize_name(d.name)): d.version for d in installed if d.name}
     driver = list(check_driver())
     usable = driver[0].verdict == OK
@@ -48,6 +50,9 @@ def run() -> list[Check]:
         check_build(),
         *check_packages(versions, api.version() // 1000 if usable else None),
     ]
+    with ThreadPoolExecutor() as threads:
+        present = [name for name, library in LIBRARIES.items() if library.installed()]
+        checks += threads.map(check_import, present)
     if usable:
         names = [
             name for name in _install.POOLS if name not in LIBRARIES or LIBRARIES[name].installed()
@@ -125,9 +130,31 @@ def check_packages(versions: Mapping[str, str], driver_major: int | None) -> Ite
         yield Check(
             "driver and packages", FAILED, found, "update the driver, or use the cu12 extra"
         )
+    yield from _check_cuda_core(versions)
     if "bridges" in versions:
         fix = "pip uninstall bridges pool-bridges, then install pool-bridges again"
         yield Check("package name", FAILED, 'the unrelated "bridges" package is installed', fix)
+
+
+def _check_cuda_core(versions: Mapping[str, str]) -> Iterator[Check]:
+    """cuda-core does not tell pip which cuda-bindings it needs, unless an extra is asked for."""
+    if not {"cuda-core", "cuda-bindings"} <= versions.keys():
+        return
+    core, bindings = Version(versions["cuda-core"]), Version(versions["cuda-bindings"])
+    least = _BINDINGS_FOR_CORE_1_3.get(bindings.major, "0")
+    if core >= Version("1.3") and bindings < Version(least):
+        found = f"cuda-core {core} cannot be imported with cuda-bindings {bindings}"
+        fix = f'pip install "cuda-core<1.3", or "cuda-bindings>={least},<{bindings.major + 1}"'
+        yield Check("cuda-core and cuda-bindings", FAILED, found, fix)
+
+
+def check_import(name: str) -> Check:
+    library = LIBRARIES[name]
+    module = library.module.removesuffix(".texture")
+    fix = "fix any other failure first, and if there is none, run: pip install --force-reinstall "
+    return _run(
+        f"import {module}", ["-c", f"import {module}; print('imports')"], fix + library.pip_name
+    )
 
 
 def _needs() -> dict[str, Requirement]:
@@ -138,19 +165,22 @@ def _needs() -> dict[str, Requirement]:
 
 
 def check_round_trip(pool: str) -> Check:
-    """In a process of its own, so that a crash is a finding and the caller's pool is untouched."""
-    what, command = f"{pool} pool", [sys.executable, "-m", "bridges._insight.round_trip", pool]
-    fix = "fix any other failure first; to see the whole error, run: python " + " ".join(
-        command[1:]
-    )
+    arguments = ["-m", "bridges._insight.round_trip", pool]
+    fix = f"fix any other failure first; to see the whole error, run: python {' '.join(arguments)}"
+    return _run(f"{pool} pool", arguments, fix)
+
+
+def _run(what: str, arguments: list[str], fix: str) -> Check:
+    """Run Python apart, so that a crash is a finding and the caller's pool is untouched."""
+    command = [sys.executable, *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_ROUND_TRIP_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_MOST_SECONDS)
     except subprocess.TimeoutExpired:
-        return Check(what, FAILED, f"no answer in {_ROUND_TRIP_SECONDS} s", fix)
+        return Check(what, FAILED, f"no answer in {_MOST_SECONDS} s", fix)
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
         return Check(what, FAILED, last or f"exit code {done.returncode}", fix)
-    return Check(what, OK, done.stdout.strip())
+    return Check(what, OK, done.stdout.strip().rpartition("\n")[2])
 
 
 def check_libraries() -> Iterator[Check]:

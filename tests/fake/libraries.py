@@ -74,10 +74,13 @@ def fake_cupy(driver, cupy):
     class Stream(base):
         def __init__(self, non_blocking=False, ptr=None):
             self.ptr = driver.new_stream(non_blocking) if ptr is None else ptr
+            self.device_id = -1
 
-        @classmethod
-        def from_external(cls, stream):
-            return cls(ptr=stream.__cuda_stream__()[1])
+        if hasattr(cuda.Stream, "from_external"):
+
+            @classmethod
+            def from_external(cls, stream):
+                return cls(ptr=stream.__cuda_stream__()[1])
 
         def use(self):
             thread.stream = self
@@ -156,6 +159,7 @@ def fake_cupy(driver, cupy):
     base.begin_capture = lambda stream: driver.cuStreamBeginCapture(stream.ptr, None)
     base.end_capture = lambda stream: Graph(stream)
     cuda.Stream, cuda.get_current_stream = Stream, current_stream
+    cuda.ExternalStream = lambda ptr: Stream(ptr=ptr)
     cuda.MemoryPool, cuda.malloc_managed = MemoryPool, malloc_managed
     kernels.fake_exports(driver, cupy)
     cupy.fft.config.get_plan_cache = dict

@@ -14,6 +14,7 @@ import bridges
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import interleaved, microseconds
 from bridges._cli.console import progress
+from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._reports.table import Table
 from bridges._sizes import MIB
 
@@ -45,7 +46,7 @@ def _replay() -> Row:
                 x = bridges.to_cupy(out, stream=stream)
             return x
 
-        with cupy.cuda.Stream.from_external(stream):
+        with as_cupy_stream(stream):
             step()
             with bridges.capture(stream) as graph:
                 step()
