@@ -98,7 +98,7 @@ def test_lowest(cuda: str, *arguments: str) -> None:
 
 def resolve() -> None:
     def trouble(package: str) -> str:
-        command = [VENV / "bin" / "uv", "pip", "compile", "--quiet", "--system-certs", "-"]
+        command = [str(VENV / "bin" / "uv"), "pip", "compile", "--quiet", "--system-certs", "-"]
         command += ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_28"]
         wanted = "\n".join([*needs("cu12"), package])
         done = subprocess.run(command, input=wanted, capture_output=True, text=True)

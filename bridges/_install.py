@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -44,6 +45,7 @@ class _Unchanged:
 
 
 _UNCHANGED: Any = _Unchanged()
+_installing = threading.RLock()  # Each call builds on the pool and the options of the one before.
 
 
 class _SimulatorPool(Pool):
@@ -89,14 +91,15 @@ def install(
         warnings.warn(f"bridges attached nothing: {SIMULATOR}", RuntimeWarning, stacklevel=2)
         return active_pool()
     presence.check()
-    names: Any = session.wanted if libraries is _UNCHANGED else libraries
-    new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
-    options = dataclasses.replace(session.options, **changes)
-    if isinstance(pool, str) and plain(pool) != "auto":
-        is_named = True
-    else:
-        is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
-    session.switch(state_of(new), options, names, is_named=is_named, strict=True)
+    with _installing:
+        names: Any = session.wanted if libraries is _UNCHANGED else libraries
+        new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
+        options = dataclasses.replace(session.options, **changes)
+        if isinstance(pool, str) and plain(pool) != "auto":
+            is_named = True
+        else:
+            is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
+        session.switch(state_of(new), options, names, is_named=is_named, strict=True)
     advice.register()
     return new
 
@@ -197,7 +200,7 @@ def trim(keep: int | float | str = 0) -> int | None:
     from_others = [recovery.empty_caches(device) for device in in_use]
     pool = current_pool()
     returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
-    for other in list(device_pools):
+    for other in device_pools:
         if other.settings is not installed.pool:
             from_others.append((other.trim() or 0) * other.on_card)
     return None if returned is None else returned + sum(from_others)

@@ -91,6 +91,9 @@ class _DriverSource(Source):
     def usage(self) -> Usage:
         figures = "RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH"
         reserved, used, most_used = [self._pool.read(figure) for figure in figures]
+        if self.terms.is_standby and self._rmm_view is None:
+            # What JAX has there is not shared with the pool, and so is not the pool's to count.
+            reserved, used = reserved - max(0, used - self.taken_bytes), self.taken_bytes
         # The driver counts no allocations, so we can only see that the amount in use has moved.
         return Usage(reserved, used, most_used, activity=(used - self.taken_bytes, most_used))
 
@@ -107,7 +110,7 @@ class _DriverSource(Source):
 
     def follow(self, terms: Terms) -> Source:
         self.terms = terms
-        if terms.is_resting:
+        if terms.is_resting or terms.is_standby:
             self._pool.stop_keeping()
         else:
             self._pool.keep_idle_memory()

@@ -187,3 +187,13 @@ def test_as_cuda_array_returns_and_waits_as_numbas_own_does(fake, cuda):
     assert (described(True), described(False)) == theirs and theirs[0] != theirs[1]
     with pytest.raises(NotImplementedError, match="Masked"):
         cuda.as_cuda_array(Exporter(allocate("cupy", 8), mask=object()))
+
+
+def test_a_tensor_that_is_assigned_or_copied_from_is_protected(fake, cuda, monkeypatch):
+    monkeypatch.setattr(cuda.dispatcher.ForAll, "_compute_thread_per_block", lambda *_: 32)
+    bridges.install()
+    stream = cuda.external_stream(fake.new_stream(non_blocking=True))
+    assigned, copied = allocate("torch", 64), allocate("torch", 64)
+    bridges.to_numba(allocate("cupy", 64), stream=stream)[:] = assigned
+    allocate("numba", 64).copy_to_device(cuda.as_cuda_array(copied))
+    assert assigned.untyped_storage().streams and copied.untyped_storage().streams

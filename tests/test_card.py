@@ -218,3 +218,17 @@ def test_graphs_and_the_heap_have_parts_of_their_own():
         assert after["heap"] == 1024 <= after["memory"], after
         assert abs(after["rest"] - before["rest"]) < 256, (before, after)
     """)
+
+
+def test_the_remedy_is_for_what_holds_the_most_together(fake):
+    bridges.install("cupy")
+    arrays = [allocate(library, 450 * MIB) for library in ("cupy", "numba", "rmm")]
+    with neighbour(fake, 77, 500 * MIB), pytest.raises(MemoryError, match="1.3 GiB.: drop the"):
+        allocate("cupy", 600 * MIB)
+    arrays[:], fake.own_pid = [allocate("cupy", 2 * MIB)], 4_000_000
+    bridges.trim()
+    try:
+        with neighbour(fake, 77, 1800 * MIB), pytest.raises(MemoryError, match="in nvidia-smi"):
+            allocate("cupy", 600 * MIB)
+    finally:
+        fake.own_pid = None

@@ -267,3 +267,13 @@ def test_get_limit_gives_the_limit_that_binds(pool):
     assert default.get_limit() == 256 * MIB == bridges.snapshot().limit_bytes
     bridges.uninstall()
     assert default.get_limit() == 512 * MIB
+
+
+def test_its_limit_can_be_lifted_after_the_pool_has_changed_source():
+    default = cupy.get_default_memory_pool()
+    bridges.install()
+    allocate("cupy", MIB)
+    default.set_limit(100 * MIB)
+    bridges.install(libraries="cupy")
+    default.set_limit(0)
+    assert default.get_limit() == 0 and allocate("cupy", 200 * MIB).size

@@ -48,3 +48,10 @@ def test_a_peer_may_read_the_pools_memory(fake):
     bridges.install("driver")
     allocate("numba", MIB)
     assert fake.peers[1] == {1}
+
+
+def test_a_failed_install_leaves_the_release_threshold_alone(fake):
+    before = dict(fake.thresholds)
+    with pytest.raises(RuntimeError, match="torch"):
+        bridges.install("driver", libraries=["rmm", "torch"])
+    assert all(value == before.get(pool, 0) for pool, value in fake.thresholds.items())

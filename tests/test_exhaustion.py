@@ -274,6 +274,9 @@ def test_a_stored_traceback_is_named_and_left_alone(monkeypatch):
     with pytest.raises(MemoryError, match=r"stored traceback .* 200.0 MiB: run %gpumem free"):
         allocate("numba", 100 * MIB)
     assert bridges.snapshot().live_bytes == 200 * MIB
+    still_named = sys.last_value.__traceback__.tb_next.tb_frame.f_locals["array"]
+    with pytest.raises(MemoryError, match="Drop the arrays"):
+        allocate("numba", still_named.size // 2)
     monkeypatch.undo()
 
 

@@ -177,3 +177,23 @@ def test_a_bad_time_changes_nothing(given):
     with pytest.raises((TypeError, ValueError), match="release_after.*None for never"):
         bridges.install("driver", release_after=given)
     assert bridges.current_pool() is pool
+
+
+def test_a_cache_from_before_install_goes_back_without_an_allocation_of_ours():
+    allocate("cupy", 200 * MIB)
+    bridges.install("cupy", release_after=0.02)
+    unpatched = cupy.cuda.MemoryPool.total_bytes.__wrapped__
+    assert eventually(lambda: unpatched(cupy.get_default_memory_pool()) == 0)
+
+
+def test_what_a_graph_kept_goes_back_after_the_graph(fake):
+    bridges.install("cupy", release_after=0.02)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        allocate("cupy", 200 * MIB)
+        graph = stream.end_capture()
+    allocate("cupy", 100 * MIB)
+    fake.finish()
+    assert eventually(lambda: fake.finish() or reserved() == 200 * MIB)
+    del graph
+    assert eventually(lambda: fake.finish() or reserved() == 0)

@@ -224,3 +224,18 @@ def test_an_object_with_several_attributes_is_the_parent_of_each():
     box = Box()
     box.near, box.far = [allocate("cupy", 16)], [[[allocate("cupy", 8)]]]
     assert [holder.name for holder in bridges.holders()] == ["box.near[0]", "box.far[0][0][0]"]
+
+
+def test_slices_of_memory_from_elsewhere_count_once():
+    block = bridges.current_pool().allocate(8 * MIB)
+    whole = bridges.device_array_from_ptr(block.ptr, 8 * MIB, np.uint8)
+    slices = [whole[start:] for start in range(1, 5)]
+    assert sum(holder.nbytes for holder in bridges.holders()) == 8 * MIB and slices
+    block.release()
+
+
+def test_each_container_of_an_object_has_a_row():
+    trainer = types.SimpleNamespace(big=allocate("cupy", 2 * MIB))
+    trainer.cache = {key: allocate("cupy", MIB) for key in range(5)}
+    rows = [row.split("|")[0].strip() for row in str(bridges.holders()).splitlines()[3:5]]
+    assert rows == ["trainer.cache", "trainer.big"]

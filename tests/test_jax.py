@@ -99,3 +99,20 @@ def test_it_neither_preallocates_nor_hoards_and_its_arrays_convert(name, most):
         bridges.trim()
         assert free() > at_first - GIB // 4
     """)
+
+
+@pytest.mark.fake
+def test_the_drivers_pool_as_a_standby_neither_keeps_nor_counts_jaxs_memory():
+    script("""
+        import bridges, jax, torch
+        from bridges._cuda.memory import StreamOrderedPool
+        from tests.support import MIB, allocate
+        bridges.install("torch", limit="500MiB")
+        jax.devices()
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+            allocate("numba", MIB)
+        assert not any(fake.thresholds.values())
+        StreamOrderedPool(0, default=True).allocate(600 * MIB, 0)  # This is what JAX does.
+        array = allocate("numba", MIB)
+        assert bridges.snapshot().live_bytes == MIB
+    """)

@@ -237,3 +237,32 @@ def test_threads_launch_one_kernel_with_their_own_arguments():
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert [int(total[0]) for total in totals] == [2000, 4000, 6000, 8000]
+
+
+def test_a_huge_integer_does_not_choose_the_kernel_for_small_ones():
+    bridges.install()
+    kernel = cuda.jit(nothing)
+    for number in (2**63 + 1, 5):
+        kernel[1, 1](number, 1.0)
+    assert [str(signature[0]) for signature in kernel.signatures] == ["uint64", "int64"]
+
+
+def test_an_extension_may_pass_what_we_cannot_read():
+    class Ragged:
+        _numba_type_ = cuda.types.uint8[::1]
+
+        def __init__(self):
+            self.flat = allocate("numba", 8)
+
+        @property
+        def __cuda_array_interface__(self):
+            raise ValueError("this is not one array")
+
+    class Flatten:
+        def prepare_args(self, kind, value, **_):
+            return kind, getattr(value, "flat", value)
+
+    bridges.install()
+    cuda.extending.typeof_impl.register(Ragged)(lambda value, _: value._numba_type_)
+    kernel = cuda.jit("(u1[::1], f8)", extensions=[Flatten()])(nothing)
+    assert ways(kernel[1, 1], Ragged(), 1.0) == ["numba", "numba"]

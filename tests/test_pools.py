@@ -174,3 +174,12 @@ def test_varied_sizes_reuse_blocks_and_still_count_exactly(caching_pool, cuda):
     arrays = [allocate("cupy", 9_000 + index) for index in range(20)]
     now = bridges.snapshot()
     assert (now.live_bytes, now.reserved_bytes) == (sum(array.size for array in arrays), reserved)
+
+
+def test_an_override_that_would_never_be_called_is_pointed_out():
+    class Logged(bridges.DirectPool):
+        def _take(self, nbytes, device, stream):
+            raise AssertionError
+
+    with pytest.warns(RuntimeWarning, match="Logged._take is never called"):
+        Logged()

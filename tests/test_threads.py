@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import bridges
-from tests.support import KIB, MIB, NUMBA, address, allocate, churn, contents, engine_of, fill
+from tests.support import (
+    KIB,
+    MIB,
+    NUMBA,
+    address,
+    allocate,
+    churn,
+    contents,
+    engine_of,
+    fill,
+    script,
+)
 
 
 @pytest.fixture(params=["untraced", "traced"])
@@ -166,3 +177,37 @@ def test_a_failure_at_any_call_of_uninstall_leaves_it_done_or_undone(cuda, fake)
         if next(calls) <= number:
             break
     assert outcomes == {True, False}
+
+
+def test_threads_that_install_at_once_build_on_each_other():
+    script("""
+        import sys, threading, bridges, cupy, rmm
+        before, pools, start = cupy.cuda.get_allocator(), [], threading.Barrier(2)
+        def install(**options):
+            start.wait()
+            pools.append(bridges.install(**options))
+        sys.setswitchinterval(1e-6)
+        options = {"limit": "1GiB"}, {"hold_limit": "1MiB"}
+        threads = [threading.Thread(target=install, kwargs=each) for each in options]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        assert pools[0] is pools[1] and pools[0].snapshot().limit_bytes == 1 << 30
+        bridges.uninstall()
+        assert cupy.cuda.get_allocator() == before
+    """)
+
+
+def test_a_trim_that_an_uninstall_overtakes_leaves_rmm_alone(monkeypatch):
+    import rmm
+
+    from bridges._clients import rmm as client
+
+    def overtaken(pool):
+        monkeypatch.undo()
+        bridges.uninstall()
+        return client._native_resource(pool)
+
+    before, pool = rmm.mr.get_per_device_resource(0), bridges.install("rmm")
+    allocate("numba", MIB)
+    monkeypatch.setattr(client, "_native_resource", overtaken)
+    pool.trim()
+    assert bridges.current_pool() is None and rmm.mr.get_per_device_resource(0) is before

@@ -113,7 +113,10 @@ def _check_report(report: Path, script: Path | None) -> None:
     is_new = not report.exists()
     if report.suffix == ".py" or (script and not is_new and report.samefile(script)):
         raise ValueError(f"--report would overwrite the script {str(report)!r}; name an .html file")
-    report.open("a").close()
+    try:
+        report.open("a").close()
+    except OSError as error:
+        raise ValueError(f"--report cannot write {str(report)!r}: {error.strerror}") from None
     if is_new:
         report.resolve().unlink()
 

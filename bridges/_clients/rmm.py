@@ -51,7 +51,7 @@ def store_of(resource: Any) -> object:
 
 
 def is_ours(resource: Any) -> bool:
-    return resource in _client().ours.values()
+    return resource in _client().ours.copy().values()
 
 
 def users_resource(device: int) -> Any:
@@ -116,6 +116,8 @@ class _Recovery:
 class RmmClient(Client):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        # This guards a check of RMM's resource together with the change that follows from it.
+        self._setting = threading.RLock()
         self.before: dict[int, Any] = {}
         self.ours: dict[int, Any] = {}
         self.native: dict[int, Any] = {}  # The source's own resource, inside `ours`.
@@ -171,14 +173,15 @@ class RmmClient(Client):
                 warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
 
     def detach(self) -> None:
-        # Under an adaptor of the user's, ours must stay, and is remembered in case we come back.
-        for device in [device for device in self.ours if not self._is_upstream(device)]:
-            if rmm.mr.get_per_device_resource(device) is self.ours[device]:
-                rmm.mr.set_per_device_resource(device, self.before[device])
-            for state in (self.before, self.ours, self._callbacks, self.native):
-                state.pop(device, None)
-        if not self.ours:
-            self._serves = None
+        with self._setting:
+            # Under a user's adaptor, ours must stay, and is remembered in case we come back.
+            for device in [device for device in self.ours if not self._is_upstream(device)]:
+                if rmm.mr.get_per_device_resource(device) is self.ours[device]:
+                    rmm.mr.set_per_device_resource(device, self.before[device])
+                for state in (self.before, self.ours, self._callbacks, self.native):
+                    state.pop(device, None)
+            if not self.ours:
+                self._serves = None
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         current = rmm.mr.get_per_device_resource(device)
@@ -211,6 +214,11 @@ class RmmClient(Client):
             return
         pool.follow_terms()
         native = _native_resource(pool)
+        with self._setting:  # Another thread may have uninstalled the pool meanwhile.
+            if self._serves is pool.settings and is_ours(rmm.mr.get_per_device_resource(device)):
+                self._use(state, device, native)
+
+    def _use(self, state: PoolState, device: int, native: Any) -> None:
         if native is None:
             self._use_callback(state, device)
         elif native is not self.native.get(device):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import threading
 import warnings
-import weakref
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -24,6 +25,7 @@ from bridges._policy.installed import installed
 from bridges._policy.options import Options
 from bridges._policy.pool import Pool, state_of
 from bridges._policy.state import PoolState
+from bridges._weak import WeakSet
 from bridges.errors import DriverError
 
 # `switching` guards `installed`, `clients` and the three names below.
@@ -31,13 +33,15 @@ options = Options()
 wanted: frozenset[str] | None = None  # None stands for every library.
 # Pools that still free blocks without being installed. They hold none, as no allocation would come
 # to move held blocks along, and they follow the installed pool's `stream_safe`.
-_resting: weakref.WeakSet[PoolState] = weakref.WeakSet()
+_resting: WeakSet[PoolState] = WeakSet()
+_beginning_to_watch = threading.RLock()  # A cache alone would let two threads in at once.
 
 
 def watch() -> None:
     """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
     if not libraries.simulated():
-        _watch()
+        with _beginning_to_watch:
+            _watch()
 
 
 @functools.cache
@@ -145,7 +149,7 @@ def _undone_on_failure(new: PoolState) -> Iterator[None]:
         new.is_named = was_named
         if new is not old:
             _detach_all()
-            new.configure(options_of_new)
+            new.configure(dataclasses.replace(options_of_new, is_resting=True))
         if old is not None:
             with warnings.catch_warnings(action="ignore"):
                 _attach_all(old, old_options, old_names, strict=False, named=False)
@@ -205,7 +209,7 @@ def _follow(new_options: Options) -> None:
     borrowing.follow(installed.pool)
     if options.stream_safe != before.stream_safe:
         pinned.follow(options)
-        for pool in list(_resting):
+        for pool in _resting:
             pool.configure(_resting_options())
 
 

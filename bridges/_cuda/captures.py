@@ -153,13 +153,18 @@ def paused() -> bool:
 
 def may_fence() -> bool:
     """This also looks for captures that nobody told us of. The device's context must be current."""
-    if paused() or graphs.is_capturing(0):
-        return False
+    return not (paused() or is_found_by_asking())
+
+
+def is_found_by_asking() -> bool:
+    """Whether a blocking stream, or a library's current stream, is capturing."""
+    if graphs.is_capturing(0):
+        return True
     for current_stream in tuple(current_streams.values()):
         handle = handle_of(current_stream())
         if handle > PER_THREAD and graphs.is_capturing(handle):
-            return False
-    return True
+            return True
+    return False
 
 
 def may_link(first: int, then: int) -> bool:

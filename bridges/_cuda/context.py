@@ -115,8 +115,6 @@ class Gpu:
 
     def catch_up(self, stream: int, *, on_host: bool) -> None:
         """Order everything after what is now on `stream`, by a barrier or by waiting here."""
-        if not self.is_busy(stream):
-            return
         if on_host:
             self.synchronize(stream)
             return

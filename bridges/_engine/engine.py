@@ -31,7 +31,11 @@ _HIT_A_CAPTURE = (
 
 
 class Engine(LiveBlocks):
-    """Every public method takes the lock itself, and none waits for a fence while it holds it."""
+    """Every public method takes the lock itself.
+
+    The wait for a batch of held blocks is made outside the lock. A source, and the wait for a
+    region just taken from it, can keep the lock while the GPU works. A free never waits for it.
+    """
 
     def __init__(self, device: int, allocations: dict[int, Block], pool: Any = None) -> None:
         LiveBlocks.__init__(self, device, allocations, pool)
@@ -258,7 +262,9 @@ class Engine(LiveBlocks):
             (gpu.wait if host_visible else gpu.barrier)(fence)
             gpu.freed_unfenced.discard(host_visible)
             gpu.recycle(fence)
-        gpu.catch_up(gpu.stream.handle, on_host=paused or host_visible)
+        if gpu.is_busy(gpu.stream.handle):
+            on_host = paused or host_visible or captures.is_found_by_asking()
+            gpu.catch_up(gpu.stream.handle, on_host=on_host)
 
     def _reclaim(self, nbytes: int, library: str, among: set[Region]) -> Block | None:
         waiting, period = self.held.waiting, captures.timeline.period

@@ -36,6 +36,7 @@ class Terms(NamedTuple):
     hold_limit: int = 0  # A larger region is given back as soon as it is freed.
     large_bytes: int = 1 << 62  # From this size on, a request or a slab matters to the whole card.
     is_resting: bool = False  # The pool has been uninstalled, so any setting is to be put back.
+    is_standby: bool = False  # It serves only while another source is unavailable.
 
 
 class Unavailable(Exception):

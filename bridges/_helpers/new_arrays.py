@@ -69,7 +69,8 @@ def device_array_from_ptr(
     span = layout.checked(nelem, dtype, strides, "C")
     stream = arrays.numba.stream(stream)
     device = foreign.checked_memory(ptr, span)
-    keeps, template = _Keeper(owner), arrays.template(span.dtype, span.strides, "C", *span.shape)
+    keeps = _Keeper(owner, ptr + span.start, span.nbytes)
+    template = arrays.template(span.dtype, span.strides, "C", *span.shape)
     array = arrays.view(template, ptr, stream, device, keeps)
     if finalizer is not None:
         weakref.finalize(keeps, finalizer)
@@ -77,5 +78,8 @@ def device_array_from_ptr(
 
 
 class _Keeper:
-    def __init__(self, owner: object) -> None:
+    """All views of one array share this. Like a `Borrowed`, it knows the addresses they reach."""
+
+    def __init__(self, owner: object, start: int, nbytes: int) -> None:
         self.owner = owner
+        self.start, self.end = start, start + nbytes

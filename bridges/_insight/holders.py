@@ -54,7 +54,7 @@ def holders() -> Holders:
 
 
 def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
-    blocks = [b for each in list(device_pools) if each.on_card for b in each.engine.blocks()]
+    blocks = [b for each in device_pools if each.on_card for b in each.engine.blocks()]
     rest = tuple(figures.record(block) for block in blocks if block.ptr not in named)
     pool, ours = installed.pool, {block.ptr for block in blocks}
     opened = pool.opened() if pool else []

@@ -14,6 +14,7 @@ from bridges._sizes import pretty, total
 _FIGURES = "live", "held", "reserved", "peak", "limit"
 # A name begins with a variable, an output or a note in brackets, maybe after the frame that has it.
 _VARIABLE = re.compile(r"\(.*|Out\[\d+\]|(?:[^.\[]* -> )?(?:[^.\[]*\(\): )?[^.\[]+")
+_INSIDE = re.compile(r"(?:\._modules|\._parameters|\._buffers)?\[|\.grad(?:_fn)?$")
 _STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.[^.\[]*|[^.\[]+""")
 
 
@@ -43,11 +44,11 @@ def _line_rows(groups: Sequence[Group]) -> list[tuple[str, ...]]:
 
 
 def holders(found: Sequence[Holder]) -> list[Table]:
-    """One row for each variable, with the total of all that it holds."""
-    by_variable: dict[str, list[Holder]] = {}
+    """One row for each container, with the total of all that it holds."""
+    by_container: dict[str, list[Holder]] = {}
     for holder in map(_by_its_module, found):
-        by_variable.setdefault(_variable(holder.name), []).append(holder)
-    groups = sorted(by_variable.values(), key=_size, reverse=True)
+        by_container.setdefault(_outermost_container(holder.name), []).append(holder)
+    groups = sorted(by_container.values(), key=_size, reverse=True)
     rows = [_holder_row(group) for group in groups[:MOST_ROWS]]
     rest = groups[MOST_ROWS:]
     notes = [f"{len(rest):,} more hold {pretty(sum(map(_size, rest)))}."] if rest else []
@@ -70,6 +71,12 @@ def _variable(name: str) -> str:
     return match[0] if match else name
 
 
+def _outermost_container(name: str) -> str:
+    """The path up to the first index, or to a PyTorch module or a tensor with its gradient."""
+    variable = _variable(name)
+    return variable + _INSIDE.split(name[len(variable) :], maxsplit=1)[0]
+
+
 def _size(group: list[Holder]) -> int:
     return sum(holder.nbytes for holder in group)
 
@@ -81,8 +88,8 @@ def _holder_row(group: list[Holder]) -> tuple[str, ...]:
     libraries = ", ".join(sorted({holder.library for holder in group}))
     others = [other for holder in group for other in holder.other_names]
     if len(group) > 1:
-        others = [*dict.fromkeys(map(_variable, others))]
-        others = [other for other in others if other != _variable(group[0].name)]
+        others = [*dict.fromkeys(map(_outermost_container, others))]
+        others = [other for other in others if other != _outermost_container(group[0].name)]
     return name, pretty(_size(group)), f"{len(group):,}", libraries, _some(others)
 
 

@@ -23,6 +23,7 @@ class Arguments:
     def __init__(self, numba: NumbaPackage) -> None:
         self.is_safe = True  # This follows `stream_safe`.
         self._hint_class = numba.module("args").ArgHint
+        self._pointer_classes = numba.driver.MemoryPointer, numba.driver.OwnedPointer
         self._built_in_class = numba.driver.AutoFreePointer
 
     def each(self, arguments: Any) -> list[Any]:
@@ -62,8 +63,10 @@ class Arguments:
             return
         base = pointer if isinstance(pointer, Pointer) else getattr(pointer, "owner", None)
         if isinstance(base, Pointer):
-            # What a pointer of ours keeps is safe already, unless it is a bare tensor.
-            if tensors.is_tensor(base.keeps):
+            # What a pointer of ours keeps is safe already, unless it leads to a bare tensor.
+            if isinstance(base.keeps, self._pointer_classes):
+                self.keep_pointer(base.keeps, stream)
+            elif tensors.is_tensor(base.keeps):
                 self.keep_range(base.keeps, base.ptr, base.size, stream)
         elif base is not None and not isinstance(base, self._built_in_class):
             # Numba's built-in manager needs no help either, since its frees wait for the device.

@@ -80,6 +80,8 @@ class Reader:
                 letters, classes = _SCALARS.get(numba_type.name, ("", ()))
                 if type(argument) not in classes:
                     return None
+                if type(argument) is int and argument >= 1 << 63:
+                    return None  # Numba gives it another type than the smaller ones.
             formats += letters
         return formats
 

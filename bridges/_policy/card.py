@@ -70,7 +70,7 @@ def parts(pool: DevicePool, used_bytes: int) -> tuple[Part, ...]:
 
 def _of_our_blocks(pool: DevicePool, stores: dict[object, _Store]) -> Iterator[Part]:
     """Earlier pools count too. This also enters the stores that they all draw on."""
-    for each in {pool, *(p for p in list(device_pools) if p.on_card and p.device == pool.device)}:
+    for each in {pool, *(p for p in device_pools if p.on_card and p.device == pool.device)}:
         yield from each.engine.locked(_of_one_pool, each, stores)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
 
 from bridges._cuda import api
@@ -15,12 +14,13 @@ from bridges._engine.source import Source, Terms, Usage
 from bridges._policy.options import Settings
 from bridges._policy.supply import Supply
 from bridges._sizes import MIB, in_bytes
+from bridges._weak import WeakSet
 
 _LARGE_BYTES = 128 * MIB
 _PAGE_BYTES = 2 * MIB  # The driver hands memory out in pages of this size.
 
 # Those of every pool, installed or not, that may have memory to give back.
-device_pools: weakref.WeakSet[DevicePool] = weakref.WeakSet()
+device_pools: WeakSet[DevicePool] = WeakSet()
 
 
 class DevicePool:

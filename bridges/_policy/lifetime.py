@@ -33,7 +33,7 @@ def before_reset(device: int) -> None:
 
 
 def _close(device: int) -> None:
-    opened = {pool for state in list(states) if (pool := state.if_open(device))}
+    opened = {pool for state in states if (pool := state.if_open(device))}
     with contextlib.suppress(Exception):  # People reset a device to get out of a sticky error.
         drain_all(device)
         for pool in opened:
@@ -41,7 +41,7 @@ def _close(device: int) -> None:
     borrowing.forget(device)
     for pool in opened:
         pool.close()
-    for state in list(states):
+    for state in states:
         state.allocators.forget(device)
     for client in tuple(clients.values()):
         with contextlib.suppress(DriverError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,6 +34,9 @@ class Pool:
     def __init__(self) -> None:
         lifetime.register()
         log.follow_level()
+        if type(self)._take is not Pool._take and type(self)._source_kind is not Pool._source_kind:
+            message = f"{type(self).__name__}._take is never called: derive it from bridges.Pool"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._state = PoolState(self._source_kind(), self)
         self.allocations: dict[int, Block] = self._state.allocations
 

@@ -99,6 +99,6 @@ def _free_the_card(pool: DevicePool) -> None:
     """Empty the libraries' own caches, and trim every pool of ours on the device."""
     empty_caches(pool.device)
     drain_all(pool.device)
-    for other in list(device_pools):
+    for other in device_pools:
         if other.device == pool.device and other.on_card == pool.on_card:
             other.trim()

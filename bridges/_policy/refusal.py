@@ -15,7 +15,7 @@ from bridges.errors import OutOfMemoryError, out_of_memory
 
 _MOST_PARTS, _MOST_GROUPS = 8, 5
 
-# Each of these gives the bytes of GPU memory that stored tracebacks refer to.
+# Each of these gives the bytes of GPU memory that stored tracebacks alone refer to.
 traceback_finders: set[Callable[[], int]] = set()
 
 

@@ -89,7 +89,9 @@ class Releaser:
 
 def _left(pool: DevicePool) -> object:
     """This changes whenever there may be something more to give back."""
-    return pool.engine.blocks_made, pool.engine.held.is_empty(), pool.usage()
+    held = pool.engine.held
+    graphs_left = sum(not life.over() for life in held.kept.by_graph.copy())
+    return pool.engine.blocks_made, held.is_empty(), graphs_left, pool.usage()
 
 
 def _is_idle(gpu: Gpu, pool: DevicePool) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from typing import Any
 
 from bridges._cuda import api
@@ -11,8 +10,9 @@ from bridges._policy.allocator import Allocator, Allocators
 from bridges._policy.device_pool import DevicePool
 from bridges._policy.options import Options, Settings, SourceKind
 from bridges._policy.release import Releaser
+from bridges._weak import WeakSet
 
-states: weakref.WeakSet[PoolState] = weakref.WeakSet()
+states: WeakSet[PoolState] = WeakSet()
 
 
 class PoolState(Settings):
@@ -48,7 +48,7 @@ class PoolState(Settings):
         self.follow_release_after()
 
     def follow_release_after(self) -> None:
-        if self.allocators.by_device or (self.kind is not self.home and api.is_started()):
+        if api.is_started():
             self._releaser.follow_options()
 
     def offer(self, kind: SourceKind | None) -> None:
@@ -69,9 +69,8 @@ class PoolState(Settings):
 
     def _pools_in_use(self) -> list[DevicePool]:
         """A library's allocator may be in use on a device where we have not allocated yet."""
-        if self.kind is not self.home:
-            for device in filter(api.has_context, range(api.device_count)):
-                self.on(device)
+        for device in filter(api.has_context, range(api.device_count)):
+            self.on(device)
         return self.opened()
 
     def _open(self, device: int) -> Allocator:

@@ -55,15 +55,13 @@ class Supply:
         if is_replaced:
             self._retire(self.source)
             self._begin(successor)
-        # The limit is on all sources together, so only the first may keep to it by itself.
-        terms = terms._replace(limit=None)
         if self.standby is not None:
-            successor = self.standby.follow(terms)
+            successor = self.standby.follow(self._terms_of_a_standby())
             if successor is not self.standby:
                 self._retire(self.standby)
                 self._stand_by(successor)
         for source in self._earlier:
-            source.terms = terms
+            source.terms = terms._replace(limit=None)
         return is_replaced
 
     def move_to(self, source: Source) -> None:
@@ -166,10 +164,14 @@ class Supply:
         self.standby = source
         source.reusable, source.after_give = False, self._trim_if_worthwhile
 
+    def _terms_of_a_standby(self) -> Terms:
+        """The limit is on all sources together, so only the first may keep to it by itself."""
+        return self.terms._replace(limit=None, is_standby=True)
+
     def _standby(self) -> Source:
         if self.standby is None:
             assert self._open_standby is not None
-            self._stand_by(self._open_standby().follow(self.terms._replace(limit=None)))
+            self._stand_by(self._open_standby().follow(self._terms_of_a_standby()))
         assert self.standby is not None
         self.standby.reusable = True
         return self.standby

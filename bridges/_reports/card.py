@@ -22,7 +22,7 @@ REMEDIES = {
     CACHE: "call bridges.trim()",
     PROCESS: "",
     NEIGHBOUR: "end that process, or use another GPU",
-    UNKNOWN: "",
+    UNKNOWN: "look for other processes in nvidia-smi",
 }
 
 
@@ -59,7 +59,18 @@ def table(title: str, parts: Sequence[Part], free_bytes: int, notes: Sequence[st
 
 def remedy(parts: Sequence[Part], useless: Sequence[str] = ()) -> str:
     """What would free the most, leaving out the kinds for which the remedy is `useless`."""
+    together: dict[str, list[Part]] = {}  # One remedy frees all the parts in a list.
     for part in largest_first(parts):
-        if REMEDIES[part._kind] and part._kind not in useless and part.nbytes >= MIB:
-            return f"The most is in {part.name} ({pretty(part.nbytes)}): {REMEDIES[part._kind]}."
-    return "Ask for less at a time."
+        if part._kind not in useless:
+            is_shared = REMEDIES[part._kind] and part._kind != NEIGHBOUR
+            together.setdefault(REMEDIES[part._kind] if is_shared else part.name, []).append(part)
+    most = max(together.values(), key=_total, default=[])
+    if _total(most) < MIB:
+        return "Ask for less at a time."
+    names = ", ".join(part.name for part in most[:3]) + " and others" * (len(most) > 3)
+    advice = REMEDIES[most[0]._kind] or "ask for less at a time"
+    return f"The most is in {names} ({pretty(_total(most))}): {advice}."
+
+
+def _total(parts: Sequence[Part]) -> int:
+    return sum(part.nbytes for part in parts)

@@ -42,12 +42,18 @@ class Findings:
 
 def kept_by(beginnings: roots.Roots) -> int:
     """The bytes of GPU memory that these objects refer to."""
-    findings = Findings()
-    findings.search(beginnings)
-    findings.search_graphs()
-    return sum(memory.nbytes for memory in findings.memories.values())
+    return sum(memory.nbytes for memory in _memories(beginnings).values())
 
 
 def in_stored_tracebacks() -> int:
-    stored = list(roots.stored_tracebacks())
-    return kept_by(iter(stored)) if stored else 0
+    """The bytes that dropping them would free, since no variable refers to those too."""
+    stored = _memories(roots.stored_tracebacks())
+    named = _memories(roots.variables(sys._getframe())) if stored else {}
+    return sum(memory.nbytes for key, memory in stored.items() if key not in named)
+
+
+def _memories(beginnings: roots.Roots) -> dict[int, weighing.Memory]:
+    findings = Findings()
+    findings.search(beginnings)
+    findings.search_graphs()
+    return findings.memories

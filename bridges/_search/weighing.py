@@ -44,8 +44,12 @@ def _numba_pointer(pointer: Any) -> Memory | None:
         base = pointer
     if block := getattr(base, "block", None):
         return _block(block)
-    found = _behind(getattr(base, "keeps", None))
-    return found or Memory(base.device_ctypes_pointer.value, base.size, "numba")
+    keeper: Any = getattr(base, "keeps", None)
+    if found := _behind(keeper):
+        return found
+    if type(getattr(keeper, "end", None)) is int:
+        return Memory(keeper.start, keeper.end - keeper.start, "numba")
+    return Memory(base.device_ctypes_pointer.value, base.size, "numba")
 
 
 def _cupy_pointer(pointer: Any) -> Memory | None:

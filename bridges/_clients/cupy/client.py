@@ -85,11 +85,12 @@ class CupyClient(Client):
 
     def serve(self, pool: DevicePool) -> None:
         """Where CuPy's default pool is not the source, its limit becomes one of ours."""
-        default = cupy.get_default_memory_pool()
+        default, limit = cupy.get_default_memory_pool(), None
         if not pool.settings.kind.draws_on(default) and pool_behind(self.before) in (default, None):
-            if pool.library_limit != (limit := memory_pools.unpatched.get_limit(default) or None):
-                pool.library_limit = limit
-                pool.configure()
+            limit = memory_pools.unpatched.get_limit(default) or None
+        if pool.library_limit != limit:
+            pool.library_limit = limit
+            pool.configure()
 
     def forget(self, device: int) -> None:
         with gpus[device].current():

@@ -45,9 +45,9 @@ class Launches:
         def copy(*given: Any, **named: Any) -> Any:
             result = original(*given, **named)
             stream = given[3] if len(given) > 3 else named.get("stream")
-            for end in given[:2] if stream else ():
+            for end in given[:2]:
                 if getattr(type(end), "__cuda_ndarray__", False):
-                    self.arguments.keep_pointer(end.gpu_data, handle_of(stream))
+                    self.arguments.keep_pointer(end.gpu_data, handle_of(stream or None))
             return result
 
         return functools.update_wrapper(copy, original)
@@ -73,12 +73,18 @@ class Launches:
         self, original: Function, config: Any, given: tuple[Any, ...], stream: int
     ) -> Any:
         arrays = self.arguments.each(given)
+        # An extension may know how to pass what we cannot read.
+        has_extensions = getattr(getattr(config, "dispatcher", None), "extensions", None)
         for array in arrays:
-            if tensors.is_tensor(array):
+            if tensors.is_tensor(array) and not has_extensions:
                 tensors.check(array)
         result = original(config, *given)
         for array in arrays:
-            self.arguments.keep(array, stream)
+            try:
+                self.arguments.keep(array, stream)
+            except Exception:
+                if not has_extensions:
+                    raise
         return result
 
     def _readable(self, argument: Any, stream: int) -> Any:

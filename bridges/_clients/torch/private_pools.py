@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bridges._clients import patches
@@ -23,13 +24,32 @@ def watch() -> None:
         for name in (_END, *beginnings):
             if module is compiled or hasattr(module, name):
                 patches.wrap(module, name, _end if name == _END else _begin)
+    patches.wrap(sys.modules["torch"].cuda.CUDAGraph, "capture_begin", _begin_capture)
 
 
 def _begin(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
-    with pause():  # This lets an allocation or a trim of ours that is under way finish.
+    with _about_to_begin():
         result = original(device, pool, *args)
         under_way.append((device, pool))
     return result
+
+
+def _begin_capture(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _about_to_begin():
+        return original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _about_to_begin() -> Iterator[None]:
+    """Keep other threads out of PyTorch's allocator until the routing has been noted."""
+    token = object()
+    try:
+        under_way.append(token)
+        with pause():  # This lets an allocation or a trim of ours that is under way finish.
+            yield
+    finally:
+        with contextlib.suppress(ValueError):
+            under_way.remove(token)
 
 
 def _end(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:

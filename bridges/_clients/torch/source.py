@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._cuda import memory
+from bridges._cuda import captures, memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream
 from bridges._engine.source import Region, Unavailable, Usage
@@ -64,6 +64,8 @@ class TorchSource(SlabSource):
 
     def take(self, nbytes: int, stream: Stream) -> Region:
         if self.why_unavailable() or self._is_past_its_fraction(nbytes):
+            raise Unavailable
+        if captures.is_found_by_asking():  # Waiting for the default stream would break it.
             raise Unavailable
         try:
             region = super().take(nbytes, stream)
