@@ -71,12 +71,18 @@ def tools(*groups: str) -> list[str]:
     return [need for name in groups for need in SETTINGS["dependency-groups"][name]]
 
 
+def create(folder: Path) -> None:
+    """One that exists is left alone, since its Python may be the one that is running."""
+    if not (folder / "bin" / "pip").exists():
+        venv.create(folder, with_pip=True)
+
+
 def set_up(extras: list[str], groups: list[str]) -> None:
     stamps = [VENV / f"{name}.installed" for name in extras + groups]
     if all(stamp.exists() and stamp.read_text() == PROJECT for stamp in stamps):
         return
     print(f"Installing pool-bridges[{','.join(extras)}] into {VENV}", flush=True)
-    venv.create(VENV, with_pip=True)
+    create(VENV)
     call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools(*groups))
     for stamp in stamps:
         stamp.write_text(PROJECT)
@@ -89,7 +95,7 @@ def test_lowest(cuda: str, *arguments: str) -> None:
     pins = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in ours]
     if cuda == "cu13":
         pins = [re.sub("cuda-bindings==.*", "cuda-bindings==13.0.3", pin) for pin in pins]
-    venv.create(LOWEST_VENV, with_pip=True)
+    create(LOWEST_VENV)
     packages = "--editable", ".", *pins, *tools("build", "test", "lowest")
     call("python", "-m", "pip", "install", *packages, where=LOWEST_VENV)
     options = "-n", "auto", "-m", "not (mlir or cudf or alone)"

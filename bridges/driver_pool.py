@@ -52,8 +52,14 @@ class _DriverSource(Source):
     def rmm_resource(self) -> Any:
         """Through this, RMM reaches the same memory without calling Python."""
         if self._rmm_view is None:
-            self._rmm_view = sys.modules["rmm"].mr.CudaAsyncViewMemoryResource(self._pool.handle)
+            mr = sys.modules["rmm"].mr
+            view = mr.CudaAsyncViewMemoryResource(self._pool.handle)
+            self._rmm_view = mr.StatisticsResourceAdaptor(view)
         return self._rmm_view
+
+    def bytes_through_rmm(self) -> int:
+        """The driver cannot tell these from PyTorch's, so RMM counts them itself."""
+        return 0 if self._rmm_view is None else int(self._rmm_view.allocation_counts.current_bytes)
 
     def take(self, nbytes: int, stream: Stream) -> Region:
         gpu = gpus[self.device]
@@ -91,9 +97,10 @@ class _DriverSource(Source):
     def usage(self) -> Usage:
         figures = "RESERVED_MEM_CURRENT", "USED_MEM_CURRENT", "USED_MEM_HIGH"
         reserved, used, most_used = [self._pool.read(figure) for figure in figures]
-        if self.terms.is_standby and self._rmm_view is None:
+        if self.terms.is_standby:
             # What JAX has there is not shared with the pool, and so is not the pool's to count.
-            reserved, used = reserved - max(0, used - self.taken_bytes), self.taken_bytes
+            ours = self.taken_bytes + self.bytes_through_rmm()
+            reserved, used = reserved - max(0, used - ours), ours
         # The driver counts no allocations, so we can only see that the amount in use has moved.
         return Usage(reserved, used, most_used, activity=(used - self.taken_bytes, most_used))
 

@@ -85,6 +85,9 @@ class _RmmSource(Source):
         """Through this, RMM reaches the same memory without calling Python."""
         return self._resource
 
+    def bytes_through_rmm(self) -> int:
+        return self.usage().used or 0
+
     def take(self, nbytes: int, stream: Stream) -> Region:
         rmm = self._rmm
         try:

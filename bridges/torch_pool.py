@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bridges import _libraries as libraries
 from bridges._clients import session
+from bridges._clients.plugin import InstallingManager
 from bridges._clients.torch import backend
 from bridges._clients.torch.client import TorchClient
 from bridges._policy.client import clients
@@ -39,3 +40,10 @@ class TorchPool(Pool):
 
     def _source_kind(self) -> SourceKind:
         return DRIVER
+
+
+class _TorchNumbaManager(InstallingManager):
+    _pool_class = TorchPool
+
+
+_numba_memory_manager = _TorchNumbaManager  # This is what NUMBA_CUDA_MEMORY_MANAGER looks for.

@@ -162,7 +162,9 @@ def test_tensors_on_one_stream_are_reused_at_once(cuda, torch, way):
         assert len(addresses) == 1
 
 
-def test_a_launch_waits_for_pytorchs_stream_and_leaves_autograd_alone(cuda, torch):
+def test_a_launch_waits_for_pytorchs_stream_and_leaves_autograd_alone(torch):
+    from numba import cuda  # numba-cuda-mlir makes no such wait, with us or without.
+
     @cuda.jit
     def read(out, values):
         out[0] = values[0]

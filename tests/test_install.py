@@ -194,13 +194,15 @@ def test_without_a_gpu_install_says_what_is_missing():
 
 def test_importing_loads_no_gpu_library():
     code = """if True:
-        import sys, bridges
+        import sys
+        at_start = set(sys.modules)  # Some versions of cuda-bindings load with Python itself.
+        import bridges
         assert "numpy" not in sys.modules
         for name in dir(bridges):
             getattr(bridges, name)
         assert "distributed" not in sys.modules  # or help(bridges) would need the extra
         loaded = {"cupy", "numba", "rmm", "torch", "cuda.bindings", "cuda.core"} & set(sys.modules)
-        assert not loaded, loaded
+        assert loaded <= at_start, loaded
     """
     assert run("-c", code).stderr == ""
 

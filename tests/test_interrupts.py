@@ -14,6 +14,14 @@ import bridges
 from tests.support import KIB, LIBRARIES, MIB, POOLS, allocate, churn, script
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heard():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", POOLS)
 def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):

@@ -324,3 +324,8 @@ def test_libraries_take_turns_with_60_percent_of_the_card(started, pieces):
         del arrays
     """
     )
+
+
+def test_numbas_environment_variable_can_name_the_torch_pool():
+    code = START + "    allocate('numba', MIB); assert bridges.snapshot().pool == 'torch'"
+    script(code, NUMBA_CUDA_MEMORY_MANAGER="bridges.torch_pool")

@@ -11,6 +11,7 @@ START = """
     bridges.install({name!r}, hold_limit="8MiB")
     import cupy, numpy as np, torch
     from numba import cuda
+    from bridges._interop.cupy_streams import as_cupy_stream
 
     def churn():
         for nbytes in (100, 1 << 20, 16 << 20):

@@ -237,11 +237,10 @@ class RmmClient(Client):
     def claims(self, device: int) -> list[Claim]:
         pool = self.pool.if_open(device) if self.pool else None
         sources = pool.supply.sources() if pool else ()
-        # A source does not know who calls it natively, but RMM does so wherever it can.
         found = [
-            Claim(source.store(), "live: rmm", source.usage().used or 0, kind=LIVE)
+            Claim(source.store(), "live: rmm", source.bytes_through_rmm(), kind=LIVE)
             for source in sources
-            if hasattr(source, "rmm_resource")
+            if hasattr(source, "bytes_through_rmm")
         ]
         resources = rmm.mr.get_per_device_resource(device), self.before.get(device)
         theirs = {store_of(resource) for resource in resources if not is_ours(resource)}

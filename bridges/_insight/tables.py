@@ -14,7 +14,8 @@ from bridges._sizes import pretty, total
 _FIGURES = "live", "held", "reserved", "peak", "limit"
 # A name begins with a variable, an output or a note in brackets, maybe after the frame that has it.
 _VARIABLE = re.compile(r"\(.*|Out\[\d+\]|(?:[^.\[]* -> )?(?:[^.\[]*\(\): )?[^.\[]+")
-_INSIDE = re.compile(r"(?:\._modules|\._parameters|\._buffers)?\[|\.grad(?:_fn)?$")
+_INSIDE_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\b")
+_INSIDE = re.compile(rf"{_INSIDE_A_MODULE.pattern}|\[|\.grad(?:_fn)?$")
 _STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.[^.\[]*|[^.\[]+""")
 
 
@@ -101,7 +102,9 @@ def _container(names: list[str]) -> str:
         if len(set(column)) > 1:
             break
         steps.append(column[0])
-    return names[0] if len(set(names)) == 1 else variable + "".join(steps)
+    if len(set(names)) == 1:
+        return names[0]
+    return variable + _INSIDE_A_MODULE.split("".join(steps))[0]
 
 
 def cluster(workers: Mapping[str, Snapshot]) -> Table:

@@ -79,7 +79,7 @@ class Allocator:
             return block
         source = supply.source
         is_large = max(nbytes, source.new_slab_bytes) >= source.terms.large_bytes
-        if source.caches and (is_large or engine.is_unused()):
+        if is_large or (source.caches and engine.is_unused()):
             self._growth.make_way(nbytes)
         on = None if engine.held.safe else _stream_of(library, stream)
         if supply.limit is None and self._sizes_are_creeping_up(nbytes):

@@ -40,7 +40,7 @@ class Releaser:
         self._stopped = False
 
     def follow_options(self) -> None:
-        """Call this only once CUDA has started, since a process with threads should not fork."""
+        """With the option set, call this only once CUDA has started: until then we may fork."""
         self._wake.set()
         with self._starting:
             if self._settings.options.release_after is not None and self._thread is None:

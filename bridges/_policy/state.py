@@ -48,7 +48,7 @@ class PoolState(Settings):
         self.follow_release_after()
 
     def follow_release_after(self) -> None:
-        if api.is_started():
+        if self.options.release_after is None or api.is_started():
             self._releaser.follow_options()
 
     def offer(self, kind: SourceKind | None) -> None:

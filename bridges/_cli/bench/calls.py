@@ -20,7 +20,7 @@ from bridges._cli.console import progress
 from bridges._reports.table import Table
 from bridges._sizes import MIB
 
-_ROUNDS = 11
+_ROUNDS = 7
 _LENGTH = MIB // 4
 _GRID, _BLOCK = 1024, 256
 

@@ -126,13 +126,14 @@ class TorchClient(Client):
     def claims(self, device: int) -> list[Claim]:
         if not self._torch.cuda.is_initialized() or device in source.lost_devices:
             return []
-        figures, name = self._torch._C._cuda_memoryStats(device), "PyTorch's tensors"
+        name = "PyTorch's tensors"
+        if backend.current() == backend.ASYNC:
+            # It keeps no count of its own there. So it claims all, and gets what the others leave.
+            drivers = StreamOrderedPool(device, default=True)
+            return [Claim(int(drivers.handle), name, drivers.read("USED_MEM_CURRENT"))]
+        figures = self._torch._C._cuda_memoryStats(device)
         used, reserved = (figures[f"{n}_bytes"]["all"]["current"] for n in ("active", "reserved"))
-        if backend.current() != backend.ASYNC:
-            return [Claim(source.STORE, name, used, reserved, "PyTorch's cache")]
-        # With this backend, its other figures are those of the driver's whole pool.
-        requested = figures["requested_bytes"]["all"]["current"]
-        return [Claim(int(StreamOrderedPool(device, default=True).handle), name, requested or used)]
+        return [Claim(source.STORE, name, used, reserved, "PyTorch's cache")]
 
     def _open(self, calls: Calls, automatic: bool, device: int) -> TorchSource:
         if not self._has_started:

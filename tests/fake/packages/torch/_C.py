@@ -98,7 +98,6 @@ def _cuda_memoryStats(device):
     return {
         "reserved_bytes": {"all": {"current": cache.reserved}},
         "active_bytes": {"all": {"current": cache.used}},
-        "requested_bytes": {"all": {"current": cache.used}},
         "allocation": {"all": {"allocated": cache.allocations}},
     }
 
