@@ -20,7 +20,7 @@ from bridges._reports.table import Table
 from bridges._sizes import pretty
 
 _STEPS = 40
-_CORNER = 64  # the square that NumPy checks
+_CORNER = 64  # NumPy checks a square of this size.
 
 
 def main(_: argparse.Namespace) -> int:
@@ -66,7 +66,7 @@ def _on_gpu(cupy: Any, cuda: Any, kernel: Any, side: int) -> Any:
 
 
 def _on_host() -> Any:
-    plate = _plate(np, _CORNER + _STEPS)  # heat moves one cell a step
+    plate = _plate(np, _CORNER + _STEPS)  # Heat moves one cell in a step.
     for _ in range(_STEPS):
         around = np.pad(plate, 1, mode="edge")
         total = around[:-2, 1:-1] + around[2:, 1:-1] + around[1:-1, :-2] + around[1:-1, 2:]
@@ -87,7 +87,7 @@ def _measure(bridged: bool) -> dict[str, Any]:
         out[y, x] = (plate[y, x] + total) * np.float32(0.2)
 
     kernel = cuda.jit(spread)
-    _on_gpu(cupy, cuda, kernel, 128)  # compiles
+    _on_gpu(cupy, cuda, kernel, 128)  # This compiles the kernels.
     with CardPeak() as peak:
         _on_gpu(cupy, cuda, kernel, _side())
     began = time.perf_counter()

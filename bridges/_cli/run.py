@@ -46,7 +46,7 @@ class _Session:
             self._begun = True
             try:
                 _install.install(self._pool, limit=self._limit)
-            except BridgesError as error:  # the script might take it for a failure of its import
+            except BridgesError as error:  # The script would blame its own import.
                 raise SystemExit(f"bridges run: {error}") from None
             self.tracker = track().__enter__()
 
@@ -70,13 +70,13 @@ def main(arguments: argparse.Namespace) -> int:
     if os.getpid() == process:
         try:
             _summarize(bridge, " ".join(argv), report)
-        except Exception as error:  # the script's exit code still stands
+        except Exception as error:  # The script's exit code still stands.
             _say(f"bridges run: the summary failed: {error}")
     return code
 
 
 def _say(message: str) -> None:
-    with contextlib.suppress(ValueError):  # the script has closed it
+    with contextlib.suppress(ValueError):  # The script has closed it.
         sys.stdout.flush()
     print(message, file=sys.__stderr__)
 
@@ -86,7 +86,7 @@ def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
     if bridge.tracker is not None:
         bridge.tracker.__exit__()
         trace, parts = bridge.tracker._trace(), []
-        with contextlib.suppress(DriverError):  # after a kernel's fault, only the trace is left
+        with contextlib.suppress(DriverError):  # After a kernel's fault, only the trace is left.
             parts += [table for now in _install.snapshots() for table in snapshot_tables(now)]
         parts += tables.trace(trace)
         picture = plot.as_html(trace) if report else ""
@@ -140,5 +140,5 @@ def _execute(program: Path | str) -> int:
         code = stop.code or 0 if isinstance(stop.code, int | None) else 1
         if not isinstance(stop.code, int | None):
             _say(str(stop.code))
-    threading._shutdown()  # type: ignore[attr-defined]  # also ends executors that were left open
+    threading._shutdown()  # type: ignore[attr-defined]  # This also ends open executors.
     return code

@@ -21,7 +21,8 @@ _SWITCHES = ("CUDA_ENABLE_NRT", "CUDA_NRT_STATS", "NUMBA_CUDA_ENABLE_NRT", "NUMB
 
 
 def enable(numba: NumbaPackage) -> None:
-    runtime = importlib.import_module(_RUNTIMES[numba.name]).rtsys  # importing resets the switches
+    # This comes first, because the import resets the switches.
+    runtime = importlib.import_module(_RUNTIMES[numba.name]).rtsys
     for name in _SWITCHES:
         setattr(numba.driver.config, name, True)
     runtime.memsys_enable_stats()
@@ -51,7 +52,7 @@ def read(numba: NumbaPackage, device: int) -> HeapStats | None:
     gpu.synchronize()
     for ptr in {array.device_ctypes_pointer.value for array in arrays}:
         if (where := memory.locate(ptr)) and where.device == device:
-            row = np.zeros(5, np.uint64)  # a flag, padded, and then the four counters
+            row = np.zeros(5, np.uint64)  # This has a padded flag and the four counters.
             memory.copy(row.ctypes.data, ptr, row.nbytes, gpu.stream.handle)
             gpu.synchronize(gpu.stream.handle)
             if row[0] & 0xFF:
