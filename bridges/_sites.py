@@ -12,7 +12,7 @@ from typing import Any
 _NOT_THE_USERS = frozenset(
     "bridges contextlib cuda cudf cuml cupy cupy_backends cupyx dask functools numba "
     "numba_cuda_mlir numpy pandas pylibcudf rmm torch jax jaxlib "
-    "IPython ipykernel tornado traitlets zmq".split()
+    "IPython ipykernel runpy tornado traitlets zmq".split()
 )
 
 NO_LINE = "a thread with no Python line"
@@ -81,6 +81,8 @@ def describe(filename: str, number: int | None) -> str:
 @functools.lru_cache(4096)
 def is_users_file(filename: str) -> bool:
     """Like `is_users`, for a stack of which only the file names were kept."""
+    if filename == "<frozen runpy>":
+        return False
     for package in _NOT_THE_USERS:
         module = sys.modules.get(package)
         folders = tuple([f"{folder}/" for folder in getattr(module, "__path__", ())])

@@ -118,6 +118,17 @@ def test_views_that_overlap_are_assigned_as_in_numpy(library, convert):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("library", ["numba", "cupy"])
+def test_pytorch_sees_that_two_views_overlap(library):
+    bridges.install()
+    original = allocate(library, 64)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        bridges.to_torch(original[1:]).copy_(bridges.to_torch(original[:-1]))
+    del original
+    assert not bridges.current_pool().allocations
+
+
+@pytest.mark.gpu
 def test_a_value_is_broadcast_into_a_view_whatever_its_order():
     expected, original = np.zeros((2, 3, 4)), cupy.zeros((2, 3, 4))
     value = np.asfortranarray(np.arange(12.0).reshape(3, 4))

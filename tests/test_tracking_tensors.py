@@ -103,3 +103,25 @@ def test_its_peak_statistic_is_not_reset_and_a_training_step_is_seen(torch):
     assert torch.cuda.max_memory_allocated() == highest
     assert 96 * MIB <= growth(tracker) < 130 * MIB
     assert sum(group.nbytes for group in tracker.survivors) == 64 * MIB
+
+
+@pytest.mark.parametrize("name", ["rmm", "driver"])
+def test_lasting_native_allocations_are_added_to_the_tensors(torch, name):
+    bridges.install(name).snapshot()
+    with bridges.track() as tracker:
+        buffer = allocate("rmm", 64 * MIB)
+        before = tracker.peak_bytes
+        new(torch, 256)
+    assert tracker.peak_bytes >= 256 * MIB + buffer.size > before
+
+
+def test_tracking_imports_nothing_of_pytorchs_behind_the_programs_back():
+    script("""
+        import sys, bridges, torch
+        from tests.support import MIB, allocate
+        bridges.install()
+        with bridges.track() as tracker:
+            tensor = allocate("torch", MIB)
+            assert tracker.peak_bytes == MIB and "torch._inductor" not in sys.modules
+            assert torch._inductor is sys.modules["torch._inductor"]
+    """)

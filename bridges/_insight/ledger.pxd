@@ -4,7 +4,7 @@ cdef class Ledger:
     cdef object _at_peak, _high_state
     cdef dict _places
     cdef list _nbytes, _counts, _states
-    cdef long long _live, _peak, _high
+    cdef long long _live, _peak, _high, _recent_high
     cdef double _began, _last_at, _step_ends, _step_seconds
     cdef bint _rising
 

@@ -27,7 +27,7 @@ class Ledger:
         self._places: dict[Site, int] = {}  # Where each site is in the next two lists.
         self._nbytes: list[int] = []
         self._counts: list[int] = []
-        self._live = self._peak = self._high = 0
+        self._live = self._peak = self._high = self._recent_high = 0
         self._at_peak: tuple[list[int], list[int]] = [], []
         self._states: list[State] = []
         self._began = self._last_at = self._step_ends = now
@@ -64,6 +64,11 @@ class Ledger:
             self._counts[place] += 1
         self._live = sum(self._nbytes)
 
+    def take_recent_high(self) -> int:
+        """The most that was live since this was last asked."""
+        high, self._recent_high = self._recent_high, self._live
+        return high
+
     def trace(self, now: float) -> Trace:
         self._end_step(now)
         states = sorted([*self._states, self._state(now)], key=_moment)
@@ -89,6 +94,8 @@ class Ledger:
         self._live += nbytes
         if self._live > self._high:
             self._high, self._rising = self._live, True
+        if self._live > self._recent_high:
+            self._recent_high = self._live
 
     def _state(self, at: float) -> State:
         return at, self._nbytes.copy(), self.reserved

@@ -10,7 +10,7 @@ cdef class Recorder(Guarded):
     cdef Ledger _ledger
     cdef dict _reserved_by_pool
     cdef list _waiting
-    cdef long long _tensor_bytes, _gauge_above
+    cdef long long _tensor_bytes, _gauge_above, _native, _native_left_out, _peak_with_native
     cdef double _gauge_due
     cdef bint _with_earlier
 

@@ -7,6 +7,8 @@ of our own blocks wait for the next batch too, and the two go into the ledger in
 from __future__ import annotations
 
 import bisect
+import contextlib
+import dataclasses
 import heapq
 import operator
 from time import perf_counter
@@ -18,8 +20,10 @@ from bridges._guarded import Guarded
 from bridges._insight.ledger import Ledger
 from bridges._insight.records import Trace
 from bridges._policy.device_pool import DevicePool
+from bridges._policy.installed import installed
 from bridges._sites import SiteFinder
 from bridges._sizes import total
+from bridges.errors import DriverError
 
 _GAUGE_SECONDS = 0.002
 _moment = operator.itemgetter(0)
@@ -40,6 +44,9 @@ class Recorder(Guarded):
         self._reserved: int | None = None
         self._reserved_in_ledger: int | None = None  # This lags behind while changes wait.
         self._gauge_above, self._gauge_due = 0, 0.0
+        self._native = _native_bytes()  # This is as of the latest batch of tensors.
+        self._native_left_out = 0 if with_earlier else self._native
+        self._peak_with_native = 0
         for pool in pools:
             self._gauge(pool, perf_counter())
             for block in pool.engine.blocks() if with_earlier else ():
@@ -60,6 +67,7 @@ class Recorder(Guarded):
 
     def merge_tensors(self, changes: list[Change], until: float) -> None:
         self.locked(self._merge, changes, until)
+        self.locked(self._note_native, _native_bytes())
 
     def live_tensors(self) -> list[Tensor]:
         return [thing for thing in self._ledger.things.copy() if type(thing) is Tensor]
@@ -109,6 +117,12 @@ class Recorder(Guarded):
                 self._reserved_in_ledger = change[-1]
             self._set_reserved()
 
+    def _note_native(self, nbytes: int) -> None:
+        """We cannot know when these came and went, so we count what was there at both ends."""
+        lasting, self._native = min(self._native, nbytes) - self._native_left_out, nbytes
+        high = self._ledger.take_recent_high() + lasting
+        self._peak_with_native = max(self._peak_with_native, high)
+
     def _add_or_remove_tensor(self, tensor: Tensor, is_new: bool, at: float) -> None:
         if is_new:
             self._ledger.add(tensor, ("torch", tensor.line), at)
@@ -130,7 +144,8 @@ class Recorder(Guarded):
 
     def _trace(self) -> Trace:
         self._merge([], perf_counter())
-        return self._ledger.trace(perf_counter())
+        trace = self._ledger.trace(perf_counter())
+        return dataclasses.replace(trace, peak_bytes=max(trace.peak_bytes, self._peak_with_native))
 
     def _gauge(self, pool: DevicePool, now: float) -> None:
         """Ask the pool what it has reserved: now and then, and whenever it must have grown."""
@@ -138,3 +153,11 @@ class Recorder(Guarded):
         self._reserved = total(self._reserved_by_pool.values())
         self._gauge_above = 1 << 62 if reserved is None else reserved
         self._gauge_due = now + _GAUGE_SECONDS
+
+
+def _native_bytes() -> int:
+    """This takes no engine's lock, since its caller holds the lock of PyTorch's history."""
+    pools = installed.pool.opened() if installed.pool else []
+    with contextlib.suppress(DriverError):  # After a kernel's fault, the ledger still stands.
+        return sum([pool.supply.used(pool.usage()) - pool.supply.taken_bytes() for pool in pools])
+    return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from bridges._cuda import captures
 from bridges._cuda.context import Gpu, gpus
 from bridges._cuda.streams import LEGACY
+from bridges._engine.blocks import Owner
 from bridges._interop.layout import Layout
 
 _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
@@ -19,6 +21,8 @@ _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
 # We set these attributes on a storage: what a view from `to_torch` keeps, and the stream that
 # PyTorch was last told of.
 KEEPER, _RECORDED = "_bridges_keeper", "_bridges_recorded"
+# The storage over each block that has one, by the id of the Owner that the storage keeps alive.
+_storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Torch:
@@ -132,10 +136,25 @@ def over(ptr: int, span: Layout, device: int, keeper: object) -> Any:
         raise ValueError("a tensor cannot have negative strides. Convert a copy of the array.")
     if ptr % dtype.itemsize or any(step % dtype.itemsize for length, step in axes if length > 1):
         raise ValueError("a tensor's elements must be aligned to their size. Convert a copy.")
-    # PyTorch reads only some dtypes from the interface, so it is given bytes.
-    interface = {"shape": (span.nbytes,), "typestr": "|u1", "data": (ptr, False), "version": 2}
-    exporter = types.SimpleNamespace(__cuda_array_interface__=interface, keeper=keeper)
-    storage = torch.as_tensor(exporter, device=f"cuda:{device}").untyped_storage()
-    setattr(storage, KEEPER, keeper)
+    storage = _storage_for(ptr, span.nbytes, device, keeper)
+    offset = (ptr - storage.data_ptr()) // dtype.itemsize
     steps = [abs(step) // dtype.itemsize for _, step in axes]
-    return torch.empty(0, dtype=theirs, device=storage.device).set_(storage, 0, span.shape, steps)
+    tensor = torch.empty(0, dtype=theirs, device=storage.device)
+    return tensor.set_(storage, offset, span.shape, steps)
+
+
+def _storage_for(ptr: int, nbytes: int, device: int, keeper: object) -> Any:
+    """PyTorch sees an overlap only within one storage, so all views of a block share one."""
+    block = keeper.block if isinstance(keeper, Owner) else None
+    storage = _storages.get(id(keeper))
+    if storage is None:
+        ptr, nbytes = (ptr, nbytes) if block is None else (block.ptr, block.nbytes)
+        # PyTorch reads only some dtypes from the interface, so it is given bytes.
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (ptr, False), "version": 2}
+        exporter = types.SimpleNamespace(__cuda_array_interface__=interface, keeper=keeper)
+        whole = sys.modules["torch"].as_tensor(exporter, device=f"cuda:{device}")
+        storage = whole.untyped_storage()
+        setattr(storage, KEEPER, keeper)
+        if block is not None:
+            _storages[id(keeper)] = storage
+    return storage

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 from bridges import _sites as sites
 from bridges._clients import patches
 from bridges._clients.torch import source
+from bridges._clients.torch.lazy_imports import LazyImports
 from bridges._policy import bounds
 
 _SECONDS_BETWEEN_READINGS = 0.25
@@ -51,16 +52,17 @@ _history: _History | None = None  # This is set once PyTorch has started CUDA.
 class _History:
     def __init__(self, torch: Any) -> None:
         self._memory, self._compiled = torch.cuda.memory, torch._C
+        self._lazy_imports = LazyImports(torch)
         self.live: dict[int, Tensor] = {}
         self.is_users = False
         self.is_switching = False  # We are calling PyTorch's switch ourselves.
         self.stop = threading.Event()
         self._ours: set[int] = set()  # Our own blocks are in its history too.
-        self._last: dict[
-            int, tuple[int, int]
-        ] = {}  # Each device's last time, and its entries then.
+        # For each device: the time of the last entry that was read, and how many had that time.
+        self._last: dict[int, tuple[int, int]] = {}
 
     def start(self) -> None:
+        self._lazy_imports.hold_back()
         self.take_over()
         self.read()
         self.live = {ptr: tensor._replace(line=None) for ptr, tensor in self.live.items()}
@@ -71,6 +73,7 @@ class _History:
     def end(self) -> None:
         self.stop.set()
         self.hand_over()
+        self._lazy_imports.allow()
         self.live, self._ours = {}, set()
 
     def take_over(self) -> None:
@@ -149,6 +152,7 @@ def watch(torch: Any) -> None:
     """PyTorch has been imported. Each name that is looked up here must exist."""
     for name in ("_cuda_isHistoryEnabled", "_cuda_setMemoryMetadata"):
         getattr(torch._C, name)
+    LazyImports(torch)
     for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
         patches.wrap(torch._C, name, _let_the_user_switch)
     torch.cuda._lazy_call(functools.partial(_on_start, torch))

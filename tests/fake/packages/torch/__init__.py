@@ -1,5 +1,6 @@
 """As much of PyTorch as shares memory with bridges. The real one is tested on a GPU."""
 
+import importlib
 from types import SimpleNamespace
 
 import torch._utils_internal
@@ -74,3 +75,9 @@ nn = SimpleNamespace(Parameter=Tensor)
 
 def empty(nbytes, dtype, device):
     return torch.Tensor(nbytes)
+
+
+def __getattr__(name):
+    if name == "_inductor":
+        return importlib.import_module("torch._inductor")
+    raise AttributeError(f"module 'torch' has no attribute {name!r}")

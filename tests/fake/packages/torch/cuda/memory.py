@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import sys
 
 from torch import _C
 from torch._C import _cuda_beginAllocateCurrentThreadToPool, _cuda_endAllocateToPool
@@ -45,6 +46,8 @@ def _record_memory_history(enabled="all", *options, clear_history=False):
 
 
 def _snapshot():
+    if _C.history.entries:  # The real one asks this in order to describe their stacks.
+        hasattr(sys.modules["torch"], "_inductor")
     blocks = [
         {"address": ptr, "requested_size": nbytes, "state": "active_allocated"}
         for ptr, (_, nbytes) in _C.blocks.copy().items()

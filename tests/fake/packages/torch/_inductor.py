@@ -1,0 +1,1 @@
+"""This is imported when it is first asked for."""
