@@ -123,6 +123,31 @@ def test_an_array_is_passed_with_the_bytes_that_numba_would_pass(library, data):
     assert compare(KERNEL[(2, 3), (4, 1, 2), 0, 16], array, 7) or may_fail
 
 
+@pytest.mark.parametrize("fast_launch", [True, False])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"dtype": np.dtype("i4")},
+        {"strides": (0, 4)},
+        {"ndim": 1, "shape": (6,), "strides": (4,)},
+    ],
+    ids=str,
+)
+def test_what_is_assigned_to_a_new_array_counts_as_it_does_in_numba(changes, fast_launch):
+    bridges.install(fast_launch=fast_launch)
+    launch = KERNEL[1, 1]
+    launch(cuda.device_array((2, 3), "f4"), 7)
+    ours = cuda.device_array((2, 3), "f4")
+    theirs = cuda.device_array.__wrapped__((2, 3), "f4")
+    with launches() as seen:
+        for array in (theirs, ours):
+            vars(array).update(changes)
+            launch(array, 7)
+    assert ours._numba_type_ == theirs._numba_type_
+    assert seen[0][1] == seen[1][1]
+
+
 @settings(max_examples=200, suppress_health_check=list(HealthCheck))
 @given(scalar=SCALARS)
 def test_a_scalar_is_passed_with_the_bytes_that_numba_would_pass(scalar):

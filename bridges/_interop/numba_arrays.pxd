@@ -21,3 +21,7 @@ cdef class Arrays:
     cdef Template _one_dimensional(self, length, dtype)
     @cython.locals(attributes=dict)
     cdef _make(self, kind, Template template, pointer, stream)
+
+
+@cython.locals(attributes=dict, known=tuple)
+cpdef kernel_type(array)

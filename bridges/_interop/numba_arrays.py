@@ -19,6 +19,8 @@ from bridges._interop.pointers import pointer_to
 from bridges._interop.view_class import read_only_type, view_class
 
 _MOST_LAYOUTS = 4096
+# Arrays of one template share their `_dummy`. Under this name it has their type for kernels.
+_KNOWN_TYPE = "_bridges_known_type"
 _new = object.__new__
 
 
@@ -127,10 +129,11 @@ class Arrays:
             gpu_data=None,
             stream=0,
         )
+        template.attributes = dict(vars(sample).items())  # Unshared keys are quicker to copy.
         if self.numba.name == NUMBA:  # In its successor the type depends on the address too.
             with contextlib.suppress(Exception):  # A dtype that no kernel takes fails later.
-                sample._numba_type_  # noqa: B018
-        template.attributes = dict(vars(sample).items())  # Unshared keys are quicker to copy.
+                known = sample._numba_type_, sample.dtype, sample.strides, sample.ndim
+                setattr(dummy, _KNOWN_TYPE, known)
         return template
 
     def _matches_constructor(self) -> bool:
@@ -146,6 +149,24 @@ class Arrays:
 @functools.cache
 def arrays_of(numba: NumbaPackage) -> Arrays:
     return Arrays(numba)
+
+
+def kernel_type(array: Any) -> Any:
+    """`array._numba_type_`, which Numba works out slowly at the first use and then remembers.
+
+    Until that use, a program may assign another dtype or layout to the array. So the template's
+    type is given to the array only now, and only if what it depends on is unchanged.
+    """
+    attributes = array.__dict__
+    numba_type = attributes.get("_numba_type_")
+    if numba_type is not None:
+        return numba_type
+    known = getattr(array._dummy, _KNOWN_TYPE, None)
+    if known is not None:
+        numba_type, dtype, strides, ndim = known
+        if array.dtype is dtype and array.strides is strides and array.ndim == ndim:
+            attributes["_numba_type_"] = numba_type
+    return array._numba_type_
 
 
 def _describe(array: Any) -> dict[str, Any]:

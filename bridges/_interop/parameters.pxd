@@ -1,5 +1,6 @@
 cimport cython
 
+from bridges._interop.numba_arrays cimport kernel_type
 from bridges._interop.pointers cimport Pointer
 
 cdef frozenset _REALS, _COMPLEXES

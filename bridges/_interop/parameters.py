@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bridges._interop import layout, tensors
-from bridges._interop.numba_arrays import Arrays
+from bridges._interop.numba_arrays import Arrays, kernel_type
 from bridges._interop.pointers import Pointer
 
 _MOST_LAYOUTS = 4096
@@ -114,7 +114,7 @@ class Reader:
         else:
             ptr = data.device_ctypes_pointer.value
             call.foreign.append(array)
-        call.key.append(array._numba_type_._code)
+        call.key.append(kernel_type(array)._code)
         call.values += 0, 0, array.size, array.dtype.itemsize, ptr
         call.values += array.shape
         call.values += array.strides
