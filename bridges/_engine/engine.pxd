@@ -12,6 +12,9 @@ cdef class Engine(LiveBlocks):
     cdef readonly HeldRegions held
     cdef readonly Watched watched
 
+    cpdef long long smallest_for(self, long long nbytes)
+    @cython.locals(least=cython.longlong, spare=cython.longlong)
+    cpdef long long largest_for(self, long long nbytes)
     @cython.locals(least=cython.longlong, most=cython.longlong, block=Block, region=Region)
     cpdef Block reuse(self, long long nbytes, library)
     @cython.locals(block=Block)

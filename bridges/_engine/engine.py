@@ -45,12 +45,21 @@ class Engine(LiveBlocks):
 
     # Handing blocks out.
 
+    def smallest_for(self, nbytes: int) -> int:
+        """The size of the smallest region that may serve a request."""
+        return nbytes + -nbytes % self.granularity
+
+    def largest_for(self, nbytes: int) -> int:
+        """The size of the largest. A small request may have up to an eighth to spare."""
+        least = self.smallest_for(nbytes)
+        spare = least >> 3 if least < self.held.batch_bytes else 0
+        return least + spare - spare % self.granularity
+
     def reuse(self, nbytes: int, library: str) -> Block | None:
-        """A block in a ready region that is at most an eighth too large, if there is one."""
+        """A block in a ready region of a size that may serve it, if there is one."""
         if self.is_locked_here():
             return None
-        least = nbytes + -nbytes % self.granularity
-        most = least + (least >> 3 if least < self.held.batch_bytes else 0)
+        least, most = self.smallest_for(nbytes), self.largest_for(nbytes)
         block = None
         # This is `locked`, written out because it is the hot path.
         try:
@@ -286,7 +295,7 @@ class Engine(LiveBlocks):
         held.pass_finished(gpu)
         if held.is_crowded(nbytes, host_visible):
             return held.waiting.batches[0].fence
-        size = nbytes + -nbytes % self.granularity
+        size = self.smallest_for(nbytes)
         if large and held.ready.find(size, size) is None:
             held.give_ready(False)
         held.shrink()

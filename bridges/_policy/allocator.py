@@ -84,7 +84,7 @@ class Allocator:
         on = None if engine.held.safe else _stream_of(library, stream)
         if supply.limit is None and self._sizes_are_creeping_up(nbytes):
             try:
-                return engine.take(supply.take, nbytes, nbytes + (nbytes >> 3), library, on)
+                return engine.take(supply.take, nbytes, engine.largest_for(nbytes), library, on)
             except MemoryError:
                 pass
         arguments = supply.take, nbytes, nbytes, library, on

@@ -85,7 +85,8 @@ class Supply:
             region = self.source.take(nbytes, stream)
         except Unavailable:
             self._standby_used_at = time.monotonic()
-            region = self._standby().take(nbytes, stream)
+            # The engine looks for ready regions by the sizes that `source` would have given.
+            region = self._standby().take(self._engine.smallest_for(nbytes), stream)
         self._most_taken = max(self._most_taken, self.source.taken_bytes + region.size)
         if limit is not None and before is not None:
             try:
