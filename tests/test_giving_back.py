@@ -96,10 +96,9 @@ def test_idle_memory_goes_back_by_itself_and_so_does_what_is_freed_later(caching
     assert eventually(lambda: not our_threads())
 
 
-@pytest.mark.parametrize(
-    ("name", "library"), [("cupy", "cupy"), ("torch", "torch"), ("rmm", "rmm")]
-)
-def test_nothing_goes_back_while_anyone_allocates_from_the_source(monkeypatch, name, library):
+@pytest.fixture
+def let_time_pass(monkeypatch):
+    """A function that moves the thread's clock on by 6 ms, and waits until it has looked."""
     from bridges._policy import release
 
     clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
@@ -108,21 +107,43 @@ def test_nothing_goes_back_while_anyone_allocates_from_the_source(monkeypatch, n
     look = release.Releaser._look
     monkeypatch.setattr(release.Releaser, "_look", lambda *a: (look(*a), looks.release()))
 
-    def let_time_pass():
+    def step():
         with release.lock:
             clock.now += 0.006
             while looks.acquire(False):
                 pass
         assert looks.acquire(timeout=20)
 
-    bridges.install(name, release_after=0.01)
+    return step
+
+
+@pytest.mark.parametrize("idle_neighbour", [False, pytest.param(True, marks=pytest.mark.fake)])
+@pytest.mark.parametrize("name", ["cupy", "torch", "rmm"])
+def test_nothing_goes_back_while_anyone_allocates_from_the_source(
+    let_time_pass, name, idle_neighbour
+):
+    pool = bridges.install(name, release_after=0.01)
+    if idle_neighbour:
+        pool.snapshot(1)  # The pool now has a second GPU, on which nothing is allocated.
     allocate("numba", 200 * MIB)
     for _ in range(10):
-        allocate(library, 100 * MIB)
+        allocate(name, 100 * MIB)
         let_time_pass()
     assert reserved() >= 200 * MIB
     for _ in range(3):
         let_time_pass()
+    assert eventually(lambda: reserved() == 0)
+
+
+def test_nothing_goes_back_while_another_of_the_pools_gpus_is_busy(fake, let_time_pass):
+    pool = bridges.install("torch", release_after=0.01)
+    pool.snapshot(1)
+    allocate("numba", 200 * MIB)
+    fake.run(0, 0)
+    for _ in range(4):
+        let_time_pass()
+    assert reserved() == 200 * MIB
+    fake.finish()
     assert eventually(lambda: reserved() == 0)
 
 

@@ -21,7 +21,7 @@ lock = threading.RLock()
 
 
 class _Watch:
-    """What has been seen of the pool on one device."""
+    """What has been seen of the pool so far."""
 
     def __init__(self) -> None:
         self.activity: object = None
@@ -57,7 +57,7 @@ class Releaser:
             thread.join()
 
     def _run(self) -> None:
-        watches: dict[DevicePool, _Watch] = {}
+        watch = _Watch()
         while True:
             self._wake.clear()
             with self._starting:
@@ -68,23 +68,31 @@ class Releaser:
                     return
             # The program will meet a broken context by itself.
             with lock, contextlib.suppress(RuntimeError, MemoryError):
-                watches = {pool: watches.get(pool) or _Watch() for pool in self._pools_in_use()}
-                for pool, watch in watches.items():
-                    self._look(pool, watch, seconds)
+                self._look(self._pools_in_use(), watch, seconds)
             self._wake.wait(max(0.002, min(seconds / _LOOKS_IN_A_WAIT, _LONGEST_NAP)))
 
-    def _look(self, pool: DevicePool, watch: _Watch, seconds: float) -> None:
-        usage, now = pool.usage(), time.monotonic()
-        activity = pool.engine.blocks_made, usage.activity
+    def _look(self, pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
+        """All devices must be at rest, because PyTorch empties its cache on all of them at once."""
+        activity, now = [*map(_activity, pools)], time.monotonic()
         if activity != watch.activity:
             watch.activity, watch.quiet_since = activity, now
-        elif now - watch.quiet_since >= seconds and _left(pool) != watch.left_after_release:
-            if pool.engine.fence(_is_idle, pool):
-                pool.engine.drain()
-                if pool.engine.fence(_release, pool):
-                    pool.announce()
-                    watch.activity = pool.engine.blocks_made, pool.usage().activity
-                    watch.left_after_release = _left(pool)
+            return
+        if now - watch.quiet_since < seconds or [*map(_left, pools)] == watch.left_after_release:
+            return
+        if not all(pool.engine.fence(_is_idle, pool) for pool in pools):
+            return
+        for pool in pools:
+            pool.engine.drain()
+            if not pool.engine.fence(_release, pool):
+                return
+            pool.announce()
+        watch.activity = [*map(_activity, pools)]
+        watch.left_after_release = [*map(_left, pools)]
+
+
+def _activity(pool: DevicePool) -> object:
+    """This changes whenever we or the source's own users allocate."""
+    return pool, pool.engine.blocks_made, pool.usage().activity
 
 
 def _left(pool: DevicePool) -> object:
