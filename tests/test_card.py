@@ -171,8 +171,9 @@ PLANT = """
         before = parts()
         kept.append(plant(GIB))
         after = parts()
-        for part in {{*before, *after}}:
-            change = after.get(part, 0) - before.get(part, 0)
+        changes = {{part: after.get(part, 0) - before.get(part, 0) for part in {{*before, *after}}}}
+        print(name, {{part: change / 2**20 for part, change in changes.items() if change}})
+        for part, change in changes.items():
             assert abs(change - GIB * part.startswith(name)) < 64 << 20, (name, before, after)
         assert any(part.startswith(name) for part in after), (name, after)
     other.communicate(b"\\n")
