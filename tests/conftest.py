@@ -49,6 +49,13 @@ def pytest_report_header():
     return f"driver: {os.environ['BRIDGES_TEST_DRIVER']}, build: {_build()}"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """These files import numba-cuda, after which our helpers would make its arrays in all tests."""
+    if config.getoption("--mlir") and collection_path.name in ("test_launch.py", "test_stored.py"):
+        return True
+    return None
+
+
 def _deselect(config, items, unwanted):
     config.hook.pytest_deselected(items=[item for item in items if unwanted(item)])
     items[:] = [item for item in items if not unwanted(item)]

@@ -4,7 +4,6 @@ import gc
 import importlib
 
 import cupy
-import numpy as np
 import pytest
 
 import bridges
@@ -160,26 +159,6 @@ def test_tensors_on_one_stream_are_reused_at_once(cuda, torch, way):
                 addresses.add(tensor.data_ptr())
                 del tensor
         assert len(addresses) == 1
-
-
-def test_a_launch_waits_for_pytorchs_stream_and_leaves_autograd_alone(torch):
-    from numba import cuda  # numba-cuda-mlir makes no such wait, with us or without.
-
-    @cuda.jit
-    def read(out, values):
-        out[0] = values[0]
-
-    bridges.install()
-    out, loose = cupy.zeros(1, "f4"), cupy.cuda.Stream(non_blocking=True)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x = torch.ones(1, device="cuda", requires_grad=True)
-        for value in (2, 3, 4):
-            torch.cuda._sleep(50_000_000)
-            y = (x * value).exp()
-            read[1, 1, cuda.external_stream(loose.ptr)](out, y.detach())
-            loose.synchronize()
-            assert float(out[0]) == pytest.approx(np.exp(value))
-            y.backward()  # This raises if anything has counted as a write to `y`.
 
 
 def test_a_tensor_whose_values_are_not_its_bytes_is_refused(cuda, torch):

@@ -49,7 +49,8 @@ def test_they_are_replaced_only_while_a_pool_is_installed(cuda):
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(
     shape=st.lists(st.integers(0, 3), max_size=3).map(tuple)
-    | st.sampled_from([5, 0, [2, 3], np.int64(4), (np.int32(2), 2), 2.0, (2.0,), True, None]),
+    # numba-cuda-mlir remembers that True for later arrays, so no other test has a shape of (1, 11).
+    | st.sampled_from([5, 0, [2, 3], np.int64(4), (np.int32(2), 2), 2.0, (2.0,), (True, 11), None]),
     dtype=st.sampled_from(["f4", np.uint8, float, "M8[s]", ">i4", object, "nothing", *RECORDS]),
     strides=st.sampled_from([None, None, None, (), 16, (16,), (8, 64), (0,)]),
     order=st.sampled_from(["C", "F", "c", "A"]),

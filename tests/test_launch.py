@@ -264,6 +264,27 @@ def test_threads_launch_one_kernel_with_their_own_arguments():
     assert [int(total[0]) for total in totals] == [2000, 4000, 6000, 8000]
 
 
+@pytest.mark.gpu
+def test_a_launch_waits_for_pytorchs_stream_and_leaves_autograd_alone():
+    import torch
+
+    @cuda.jit
+    def read(out, values):
+        out[0] = values[0]
+
+    bridges.install()
+    out, loose = cupy.zeros(1, "f4"), cupy.cuda.Stream(non_blocking=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        for value in (2, 3, 4):
+            torch.cuda._sleep(50_000_000)
+            y = (x * value).exp()
+            read[1, 1, cuda.external_stream(loose.ptr)](out, y.detach())
+            loose.synchronize()
+            assert float(out[0]) == pytest.approx(np.exp(value))
+            y.backward()  # This raises if anything has counted as a write to `y`.
+
+
 def test_a_huge_integer_does_not_choose_the_kernel_for_small_ones():
     bridges.install()
     kernel = cuda.jit(nothing)

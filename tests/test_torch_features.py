@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import run, script
+from tests.support import MLIR, run, script
 
 pytestmark = pytest.mark.gpu
 
@@ -78,6 +78,8 @@ def test_a_custom_op_of_cupy_and_numba_trains_under_reduce_overhead(after_start)
     assert any(get_manager(0, False).get_roots()), "no graph was recorded"
     """,
         TORCHINDUCTOR_COMPILE_THREADS="1",
+        # numba-cuda-mlir would wait on the host for a bare CuPy array, which no capture allows.
+        NUMBA_CUDA_ARRAY_INTERFACE_SYNC="0" if MLIR else "1",
         PYTHONWARNINGS="ignore",
     )
 
