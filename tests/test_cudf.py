@@ -23,16 +23,17 @@ def test_a_pipeline_on_50_million_rows_matches_pandas(trips, name, first):
     path, expected = trips
     steps = [f"bridges.install({name!r})", "import cudf"][:: 1 if first == "install" else -1]
     script(f"""
-        import numpy as np, bridges
+        import gc, numpy as np, bridges
         {"; ".join(steps)}
         from concurrent.futures import ThreadPoolExecutor
         from bridges._cli.bench import trips
 
         totals = trips.on_gpu({path!r})
         np.testing.assert_allclose(totals, {expected}, rtol=1e-6)
+        gc.collect()  # Numba's compiler leaves the frames of a first launch in a cycle.
         now = bridges.snapshot()
         assert all(now.libraries[name].shared for name in ("numba", "cupy", "rmm"))
-        assert now.peak_bytes > 16 * trips.ROWS and now.live_bytes < 1 << 20
+        assert now.peak_bytes > 16 * trips.ROWS and now.live_bytes < 1 << 20, now
 
         with ThreadPoolExecutor(4) as threads:
             lengths = threads.map(lambda _: len(cudf.read_parquet({path!r})), range(8))
