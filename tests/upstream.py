@@ -34,6 +34,12 @@ def initialize_from_pytest_config(request):
     request.cls._dump_failed_filechecks = False
 
 
+def pytest_runtest_setup(item):
+    """The IPC tests give a new process 4 seconds, and on the torch pool it must import PyTorch."""
+    if hasattr(item.module, "FUTURE_TIMEOUT"):
+        item.module.FUTURE_TIMEOUT = 60
+
+
 def pytest_runtest_logreport(report):
     if report.failed or report.nodeid not in _outcomes or report.skipped:
         _outcomes[report.nodeid] = report.outcome, report.longreprtext[-1500:]
