@@ -12,11 +12,14 @@ from tests.support import ACTIVATE, FAKE, MIB, allocate, script
 pytestmark = pytest.mark.filterwarnings("ignore")
 PRELOAD = f"{ACTIVATE}; tests.fake.add_packages()"
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+# Dask closes for good a worker that takes over 15 seconds to restart, as one may on a busy machine.
+PATIENT = {"distributed.deploy.lost-worker-timeout": "10 minutes"}
 
 
 @pytest.fixture
 def client():
     with (
+        dask.config.set(PATIENT),
         LocalCluster(n_workers=1, preload=[PRELOAD] * FAKE, **LOOPBACK) as cluster,
         Client(cluster) as client,
     ):
@@ -105,9 +108,9 @@ def test_a_dask_array_job_calls_a_numba_kernel():
 @pytest.mark.gpu
 @pytest.mark.cudf
 def test_dask_cudas_pool_is_adopted_and_it_still_spills():
-    script("""
+    script(f"""
         import os
-        os.dup2(1, 2)  # the cluster logs to stderr
+        os.dup2(1, 2)  # The cluster logs to stderr.
         import cupy, dask.array, bridges.dask
         from dask_cuda import LocalCUDACluster
         from distributed import Client
@@ -121,6 +124,7 @@ def test_dask_cudas_pool_is_adopted_and_it_still_spills():
         def spilled(dask_worker):
             return len(dask_worker.data.host_buffer)
 
+        dask.config.set({PATIENT})
         options = dict(rmm_pool_size="1GiB", device_memory_limit="128MiB", dashboard_address=None)
         with LocalCUDACluster(host="127.0.0.1", **options) as cluster, Client(cluster) as client:
             bridges.dask.install(client)
