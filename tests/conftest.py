@@ -104,6 +104,7 @@ def _clean_slate(_libraries):
     import rmm
 
     import bridges
+    from bridges._cuda.context import gpus
     from tests import support
 
     yield
@@ -122,6 +123,9 @@ def _clean_slate(_libraries):
     default.free_all_blocks()
     rmm.reinitialize()
     if support.FAKE:
+        # After a test with stream safety off, the next one would count a fence that is not its own.
+        for gpu in gpus.values():
+            gpu.freed_unfenced.clear()
         misuses, driver.misuses = driver.misuses, []
         assert not misuses
 
