@@ -1,35 +1,54 @@
-"""Published programs, by themselves and under `bridges run`."""
+"""Published programs: by themselves, after a plain `install()`, and under `bridges run`.
+
+Run as a module, this installs the pool and then runs one of them.
+"""
 
 from __future__ import annotations
 
 import importlib.util
+import runpy
 import statistics
 from typing import Any
 
+import bridges
 from bridges._cli.bench import published
 from bridges._cli.console import in_new_processes, progress
 from bridges._reports.table import Table
 from bridges._sizes import pretty
 
 _ROUNDS = 3
+# For each set-up, the module and the arguments that come before the name of the program.
+_SETUPS = {
+    "defaults": (published.__name__,),
+    "install()": (__name__,),
+    "bridges run": ("bridges", "run", "-m", published.__name__),
+}
 
 
-def _figures(runs: list[Any]) -> tuple[str, str]:
+def _figures(runs: list[Any], expected: Any) -> tuple[str, ...]:
     seconds, peak = (statistics.median(run[key] for run in runs) for key in ("seconds", "peak"))
-    return f"{seconds * 1e3:,.0f} ms", pretty(int(peak))
+    is_same = all(run["result"] == expected for run in runs)
+    return f"{seconds * 1e3:,.0f} ms", pretty(int(peak)), "yes" if is_same else "NO"
 
 
-def _row(name: str) -> tuple[str, ...]:
-    alone = published.__name__, name
-    under_us = "bridges", "run", "-m", *alone
+def _rows(name: str) -> list[tuple[str, ...]]:
     with progress(f"Running {name}"):
-        runs = in_new_processes([alone, under_us] * _ROUNDS)
-    is_same = all(run["result"] == runs[0]["result"] for run in runs)
-    return name, *_figures(runs[::2]), *_figures(runs[1::2]), "yes" if is_same else "NO"
+        runs = in_new_processes([(*command, name) for command in _SETUPS.values()] * _ROUNDS)
+    return [
+        (name, setup, *_figures(runs[place :: len(_SETUPS)], runs[0]["result"]))
+        for place, setup in enumerate(_SETUPS)
+    ]
 
 
 def measure() -> list[Table]:
     found = [name for name in published.PROGRAMS if importlib.util.find_spec(name)]
     notes = [f"To add {name}: pip install {name}" for name in published.PROGRAMS.keys() - found]
-    columns = "", "time", "peak", "time under bridges run", "peak under it", "same results"
-    return [Table("Published programs", columns, [_row(name) for name in found], notes)]
+    rows = [row for name in found for row in _rows(name)]
+    return [
+        Table("Published programs", ("", "set-up", "time", "peak", "same results"), rows, notes)
+    ]
+
+
+if __name__ == "__main__":
+    bridges.install()
+    runpy.run_path(published.__file__, run_name="__main__")
