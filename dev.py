@@ -13,6 +13,7 @@ python dev.py numba-tests   numba-cuda's own tests under our managers
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -56,6 +57,13 @@ def driver_major() -> int | None:
     return None if failed else version.value // 1000
 
 
+def gpu_workers() -> int:
+    """How many of the GPU's tests to run at a time. Each is given 6 GiB of the card."""
+    nbytes = ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(nbytes), 0)
+    return max(1, min(nbytes.value // (6 << 30), os.cpu_count() or 1))
+
+
 def call(program: str, *arguments: str, folder: Path = ROOT, where: Path = VENV) -> None:
     if code := subprocess.call([where / "bin" / program, *arguments], cwd=folder):
         sys.exit(code)
@@ -83,7 +91,12 @@ def set_up(extras: list[str], groups: list[str]) -> None:
         return
     print(f"Installing pool-bridges[{','.join(extras)}] into {VENV}", flush=True)
     create(VENV)
-    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *tools(*groups))
+    # PyTorch pins an nvJitLink that is too old for cuDF, so pip may refuse to install the two
+    # together. PyTorch therefore comes first, and pip only warns when it replaces that library.
+    if first := [need for need in tools(*groups) if need.startswith("torch")]:
+        call("python", "-m", "pip", "install", *first)
+    rest = [need for need in tools(*groups) if need not in first]
+    call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *rest)
     for stamp in stamps:
         stamp.write_text(PROJECT)
     BUILT.touch()
@@ -138,6 +151,24 @@ def test_interpreted() -> None:
         call("python", "-m", "pytest", *options, *files, folder=folder)
 
 
+def test(has_gpu: bool, *arguments: str) -> None:
+    call("ruff", "check")
+    call("ruff", "format", "--check")
+    call("mypy")
+    call("lint-imports")
+    if any(argument.startswith(("-k", "-m", "tests")) for argument in arguments):
+        # A selection may have tests that need the whole card, so a GPU runs one at a time.
+        call("pytest", "-n", "0" if has_gpu else "auto", *arguments)
+        return
+    if has_gpu:
+        call("pytest", "-n", "auto", "--fake", "-m", "not gpu")
+        call("pytest", "-n", str(gpu_workers()), "-m", "not alone", *arguments)
+        call("pytest", "-m", "alone", *arguments)
+    else:
+        call("pytest", "-n", "auto", *arguments)
+    test_interpreted()
+
+
 def main(task: str = "", *arguments: str) -> None:
     if task not in (*MODULES, "test", "lowest", "resolve"):
         sys.exit(__doc__)
@@ -156,18 +187,8 @@ def main(task: str = "", *arguments: str) -> None:
     rebuild()
     if task in MODULES:
         call("python", "-m", *MODULES[task], *arguments)
-        return
-    call("ruff", "check")
-    call("ruff", "format", "--check")
-    call("mypy")
-    call("lint-imports")
-    if major is None:
-        call("pytest", "-n", "auto", *arguments)
     else:
-        call("pytest", "-n", "auto", "--fake", "-m", "not gpu")
-        call("pytest", *arguments)  # One at a time, since some of these take the whole card.
-    if not any(argument == "-k" or argument.startswith("tests") for argument in arguments):
-        test_interpreted()
+        test(major is not None, *arguments)
 
 
 if __name__ == "__main__":
