@@ -18,6 +18,8 @@ OURS = {"allocator": "cuda_async", "preallocate": False}
         ({ALLOCATOR: "platform"}, {"allocator": "platform", "preallocate": False}),
         ({ALLOCATOR: "default"}, {"allocator": "default", "preallocate": False}),
         ({"XLA_CLIENT_MEM_FRACTION": ".5"}, {"allocator": "default", "memory_fraction": 0.5}),
+        ({"XLA_FLAGS": "--xla_gpu_memory_fraction_policy=0.2-0.5"}, {"allocator": "default"}),
+        ({"XLA_FLAGS": "--xla_gpu_autotune_level=0"}, OURS),
     ],
 )
 @pytest.mark.parametrize(
@@ -31,6 +33,16 @@ def test_its_backend_starts_with_our_settings_unless_the_user_has_others(steps, 
             os.environ.setdefault(name, value)
         assert jax.devices() == {options}
         assert {{name for name in os.environ if name.startswith("XLA")}} == set({settings})
+    """)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize(("policy", "allocator"), [("0.75+", "cuda_async"), ("0.2+", "default")])
+def test_a_fraction_policy_is_the_users_unless_it_is_jaxs_default(policy, allocator):
+    script(f"""
+        import bridges, jax
+        bridges.install()
+        assert jax.devices(memory_fraction_policy={policy!r})["allocator"] == {allocator!r}
     """)
 
 

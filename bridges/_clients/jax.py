@@ -25,6 +25,8 @@ from bridges.errors import StateError
 
 _ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# JAX 0.12 also takes a fraction as a policy. It passes this one when the user has set none.
+_POLICY, _DEFAULT_POLICY = "memory_fraction_policy", "0.75+"
 _ASYNC = "cuda_async"
 _WORTH_A_WAIT = 32 << 20  # The driver reserves memory in steps of this size.
 
@@ -136,6 +138,14 @@ def _users_settings(options: dict[str, Any]) -> dict[str, Any]:
         theirs["allocator"] = os.environ[_ALLOCATOR].lower()
     if value := os.environ.get(_PREALLOCATE):
         theirs.setdefault("preallocate", value not in ("false", "False", "0"))
-    if any(map(os.environ.get, _FRACTIONS)):
+    if _has_set_a_fraction(options):
         theirs.setdefault("memory_fraction", None)
     return theirs
+
+
+def _has_set_a_fraction(options: dict[str, Any]) -> bool:
+    return (
+        any(map(os.environ.get, _FRACTIONS))
+        or f"--xla_gpu_{_POLICY}" in os.environ.get("XLA_FLAGS", "")
+        or options.get(_POLICY, _DEFAULT_POLICY) != _DEFAULT_POLICY
+    )
