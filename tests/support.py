@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,8 @@ MLIR = os.environ.get("BRIDGES_TEST_NUMBA") == "mlir"
 NUMBA = "numba-cuda-mlir" if MLIR else "numba"
 IMPORT_CUDA = "from numba_cuda_mlir import cuda" if MLIR else "from numba import cuda"
 ACTIVATE = "import tests.fake; fake = tests.fake.activate()" if FAKE else "fake = None"
+# PyTorch 2.13 and 2.14 log this line whenever `cudaMalloc` fails, also if their next try succeeds.
+_TORCH_RETRY = re.compile(r"^\[W.*\] memory allocation failed with OOM on device .*\n", re.M)
 
 
 def numba_cuda():
@@ -46,7 +49,8 @@ def script(code, **env):
         code = f"tests.fake.add_packages()\n{code}"
     quiet = {"NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS": "0"}
     done = run("-c", f"{ACTIVATE}\n{code}", env=quiet | env)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    complaints = _TORCH_RETRY.sub("", done.stderr)
+    assert (done.returncode, complaints) == (0, ""), done.stdout + done.stderr
     return done.stdout
 
 
