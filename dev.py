@@ -41,6 +41,8 @@ MODULES = {
 ENGINE_TESTS = (
     "exhaustion graphs holding interrupts lifetime model pools scale threads tracking views"
 )
+# The tests that also run on a GPU with the lowest versions. None of them needs JAX or cuDF.
+LOWEST_GPU_TESTS = "cupy graphs launch numba pools rmm views"
 BUILT = VENV / "built"
 ALREADY_THERE = """numpy==2.0.2 numba==0.61.2 rich==13.9.4 wrapt==1.17.3 torch==2.10.0
     cupy-cuda12x==13.6.0 cudf-cu12==26.8.* cudf-cu12==26.10.* jax[cuda12]""".split()
@@ -79,6 +81,14 @@ def tools(*groups: str) -> list[str]:
     return [need for name in groups for need in SETTINGS["dependency-groups"][name]]
 
 
+def pytorch_in(*groups: str) -> list[str]:
+    return [need for need in tools(*groups) if need.startswith("torch")]
+
+
+def files_of(tests: str) -> list[str]:
+    return [f"tests/test_{name}.py" for name in tests.split()]
+
+
 def create(folder: Path) -> None:
     """One that exists is left alone, since its Python may be the one that is running."""
     if not (folder / "bin" / "pip").exists():
@@ -91,9 +101,9 @@ def set_up(extras: list[str], groups: list[str]) -> None:
         return
     print(f"Installing pool-bridges[{','.join(extras)}] into {VENV}", flush=True)
     create(VENV)
-    # PyTorch pins an nvJitLink that is too old for cuDF, so pip may refuse to install the two
-    # together. PyTorch therefore comes first, and pip only warns when it replaces that library.
-    if first := [need for need in tools(*groups) if need.startswith("torch")]:
+    # PyTorch for CUDA 12 pins an nvJitLink that is too old for cuDF, so pip may refuse to install
+    # the two together. If PyTorch comes first, pip only warns when it replaces that library.
+    if first := pytorch_in(*groups):
         call("python", "-m", "pip", "install", *first)
     rest = [need for need in tools(*groups) if need not in first]
     call("python", "-m", "pip", "install", "--editable", f".[{','.join(extras)}]", *rest)
@@ -102,17 +112,22 @@ def set_up(extras: list[str], groups: list[str]) -> None:
     BUILT.touch()
 
 
-def test_lowest(cuda: str, *arguments: str) -> None:
+def test_lowest(cuda: str, has_gpu: bool, *arguments: str) -> None:
     # pytest itself needs a later pluggy than our bound, which is there for older ones of pytest.
     ours = [need for need in needs(cuda, "dask", "plot") if not need.startswith("pluggy")]
     pins = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in ours]
     if cuda == "cu13":
         pins = [re.sub("cuda-bindings==.*", "cuda-bindings==13.0.3", pin) for pin in pins]
+    if has_gpu:  # Only the fake driver has a stand-in for PyTorch.
+        pins += pytorch_in(f"gpu-{cuda}")
     create(LOWEST_VENV)
     packages = "--editable", ".", *pins, *tools("build", "test", "lowest")
     call("python", "-m", "pip", "install", *packages, where=LOWEST_VENV)
-    options = "-n", "auto", "-m", "not (mlir or cudf or alone)"
-    call("pytest", *options, *arguments, where=LOWEST_VENV)
+    chosen = "-m", "not (mlir or cudf or alone)", *arguments
+    call("pytest", "-n", "auto", "--fake", *chosen, where=LOWEST_VENV)
+    if has_gpu:
+        files = files_of(LOWEST_GPU_TESTS)
+        call("pytest", "-n", str(gpu_workers()), *chosen, *files, where=LOWEST_VENV)
 
 
 def resolve() -> None:
@@ -146,9 +161,8 @@ def test_interpreted() -> None:
         for part in ("bridges", "tests"):
             shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("*.so"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        files = [f"tests/test_{name}.py" for name in ENGINE_TESTS.split()]
         options = "-n", "auto", "--fake", "-m", "not gpu", "--build", "interpreted"
-        call("python", "-m", "pytest", *options, *files, folder=folder)
+        call("python", "-m", "pytest", *options, *files_of(ENGINE_TESTS), folder=folder)
 
 
 def test(has_gpu: bool, *arguments: str) -> None:
@@ -175,7 +189,7 @@ def main(task: str = "", *arguments: str) -> None:
     major = driver_major()
     cuda = "cu12" if major == 12 else "cu13"
     if task == "lowest":
-        test_lowest("cu12" if major is None else cuda, *arguments)
+        test_lowest("cu12" if major is None else cuda, major is not None, *arguments)
         return
     if task in ("demo", "doctor"):
         set_up([cuda], ["build"])
