@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import tempfile
 import threading
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -191,7 +192,9 @@ class Driver(MemoryCalls, GraphCalls):
             raise Refusal(NO_DEVICE)
         if self._started_by is None:
             self._started_by = os.getpid()
-            os.memfd_create("nvidia-uvm")  # The real driver opens a file of this name.
+            # The real driver keeps a file of this name open. Ours stays open after it is deleted.
+            _, path = tempfile.mkstemp(prefix="nvidia-uvm")
+            os.unlink(path)
 
     def cuDeviceCanAccessPeer(self, device, peer):
         return 1
