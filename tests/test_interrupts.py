@@ -40,18 +40,23 @@ def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
             else:
                 raise KeyboardInterrupt
 
+        # Python 3.13 can miss an interrupt in a `try` that has a `while` loop directly inside it
+        # (python/cpython#130279), so the loop has a function of its own.
+        def allocate_until_interrupted(library, nbytes):
+            patience = time.monotonic() + 10
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0002, 0.002))
+            while time.monotonic() < patience:
+                allocate(library, nbytes)
+            raise SystemExit(f"an interrupt was swallowed under {{library}}")
+
         signal.signal(signal.SIGALRM, interrupt)
         rng = random.Random(0)
         for library in ("cupy", "helper", "rmm"):
             for nbytes in (1000, 300_000, 8 * MIB):
                 allocate(library, nbytes)
                 for _ in range(20):
-                    patience = time.monotonic() + 10
                     try:
-                        signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0002, 0.002))
-                        while time.monotonic() < patience:
-                            allocate(library, nbytes)
-                        raise SystemExit(f"an interrupt was swallowed under {{library}}")
+                        allocate_until_interrupted(library, nbytes)
                     except KeyboardInterrupt:
                         pass
         gc.collect()
