@@ -106,16 +106,20 @@ class GraphPool:
         gpu, before = gpus[self.device], self.reserved_bytes
         with gpu.current():
             gpu.synchronize()
-            let_end([capture.life for capture, _ in self._outlived if capture.life.closed])
-            for entry in self._outlived[:]:
-                capture, buffer = entry
-                if capture.life.over():
-                    self._outlived.remove(entry)
-                    if capture.launched:
-                        buffer.close(_core_stream(gpu.stream.handle))
+            self._free_outlived(gpu.stream.handle)
             gpu.synchronize()
             self._resource.trim()
         return max(0, int(before - self.reserved_bytes))
+
+    def _free_outlived(self, stream: int) -> None:
+        """Free the blocks that were dropped after their capture, if their graph has ended."""
+        let_end([capture.life for capture, _ in self._outlived if capture.life.closed])
+        for entry in self._outlived[:]:
+            capture, buffer = entry
+            if capture.life.over():
+                self._outlived.remove(entry)
+                if capture.launched:
+                    buffer.close(_core_stream(stream))
 
     def _take(self, nbytes: int, library: str) -> Block:
         capture, pool = captures.ours_here(), active_state().on(self.device)

@@ -174,14 +174,17 @@ class RmmClient(Client):
 
     def detach(self) -> None:
         with self._setting:
-            # Under a user's adaptor, ours must stay, and is remembered in case we come back.
-            for device in [device for device in self.ours if not self._is_upstream(device)]:
-                if rmm.mr.get_per_device_resource(device) is self.ours[device]:
-                    rmm.mr.set_per_device_resource(device, self.before[device])
-                for state in (self.before, self.ours, self._callbacks, self.native):
-                    state.pop(device, None)
+            self._restore_resources()
             if not self.ours:
                 self._serves = None
+
+    def _restore_resources(self) -> None:
+        # Under a user's adaptor, ours must stay, and is remembered in case we come back.
+        for device in [device for device in self.ours if not self._is_upstream(device)]:
+            if rmm.mr.get_per_device_resource(device) is self.ours[device]:
+                rmm.mr.set_per_device_resource(device, self.before[device])
+            for state in (self.before, self.ours, self._callbacks, self.native):
+                state.pop(device, None)
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         current = rmm.mr.get_per_device_resource(device)

@@ -76,9 +76,13 @@ def _on_import(name: str, _: ModuleType) -> None:
 
 def _take_back(_: ModuleType) -> None:
     with switching:
-        for client in tuple(clients.values()):
-            if client.pool is not None and client.pool is installed.pool:
-                client.join(client.pool)
+        _join_again()
+
+
+def _join_again() -> None:
+    for client in tuple(clients.values()):
+        if client.pool is not None and client.pool is installed.pool:
+            client.join(client.pool)
 
 
 def switch(

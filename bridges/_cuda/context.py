@@ -69,14 +69,17 @@ class Gpu:
             return not self.is_busy(LEGACY)
         fence = self.fence()
         try:
-            # Even behind no work, an event takes the GPU some microseconds to reach.
-            deadline = time.perf_counter() + _REACHING_AN_EVENT
-            while not self.passed(fence):
-                if time.perf_counter() > deadline:
-                    return False
-            return True
+            return self._passes_soon(fence)
         finally:
             self.recycle(fence)
+
+    def _passes_soon(self, fence: Event) -> bool:
+        """Even behind no work, an event takes the GPU some microseconds to reach."""
+        deadline = time.perf_counter() + _REACHING_AN_EVENT
+        while not self.passed(fence):
+            if time.perf_counter() > deadline:
+                return False
+        return True
 
     def fence(self) -> Event:
         """An event behind all work submitted so far, on every stream. It breaks any capture."""

@@ -50,8 +50,8 @@ def run() -> list[Check]:
         check_build(),
         *check_packages(versions, api.version() // 1000 if usable else None),
     ]
+    present = [name for name, library in LIBRARIES.items() if library.installed()]
     with ThreadPoolExecutor() as threads:
-        present = [name for name, library in LIBRARIES.items() if library.installed()]
         checks += threads.map(check_import, present)
     if usable:
         names = [
