@@ -126,7 +126,8 @@ def test_lowest(cuda: str, has_gpu: bool, *arguments: str) -> None:
     chosen = "-m", "not (mlir or cudf or alone)", *arguments
     call("pytest", "-n", "auto", "--fake", *chosen, where=LOWEST_VENV)
     if has_gpu:
-        files = files_of(LOWEST_GPU_TESTS)
+        has_paths = any(argument.startswith("tests") for argument in arguments)
+        files = [] if has_paths else files_of(LOWEST_GPU_TESTS)
         call("pytest", "-n", str(gpu_workers()), *chosen, *files, where=LOWEST_VENV)
 
 
