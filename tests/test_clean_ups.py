@@ -48,6 +48,18 @@ def unsafe_lines(source):
     return sorted(inside & {line for code in functions for line in lines_of_jumps_left_out(code)})
 
 
+def test_the_search_finds_such_a_loop():
+    source = """
+def work(lock, items):
+    with lock:
+        for item in items:
+            if item:
+                print(item)
+"""
+    assert unsafe_lines(source)
+    assert not unsafe_lines(source.replace("with lock", "if lock"))
+
+
 def test_no_loop_lets_an_interrupt_skip_a_clean_up():
     files = Path(bridges.__file__).parent.rglob("*.py")
     assert {str(path): lines for path in files if (lines := unsafe_lines(path.read_text()))} == {}
