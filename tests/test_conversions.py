@@ -191,6 +191,24 @@ def test_a_read_only_array_stays_so(cuda):
         cuda.jit(signature)(copy_first)[1, 1](memory, view)
 
 
+def test_a_record_of_a_read_only_array_is_read_only_too(cuda):
+    dtype = np.dtype([("n", "i4"), ("inner", [("m", "i4")]), ("pair", "i4", 2)])
+    host = np.arange(8, dtype="i4").view(dtype)
+    memory = cuda.to_device(host)
+    described = {"shape": (2,), "typestr": dtype.str, "descr": dtype.descr}
+    record = bridges.to_numba(Exporter(memory, data=(address(memory), True), **described))[1]
+    assert (record["n"], record["inner"]["m"], record["pair"][1]) == (4, 5, 7)
+    for part, key in ((record, "n"), (record["inner"], "m"), (record["pair"], 0)):
+        assert part.__cuda_array_interface__["data"][1] is True
+        with pytest.raises(ValueError, match="read-only"):
+            part[key] = -1
+        with pytest.raises(ValueError, match="read-only"):
+            part.copy_to_device(np.zeros(part.shape, part.dtype))
+    assert memory.copy_to_host().tobytes() == host.tobytes()
+    bridges.to_numba(Exporter(memory, **described))[1]["n"] = -1
+    assert memory.copy_to_host()["n"].tolist() == [0, -1]
+
+
 def test_bytes_in_the_other_order_are_refused(cuda):
     array = cuda.to_device(np.arange(4, dtype=">f4"))
     assert bridges.to_numba(array).copy_to_host().tolist() == [0, 1, 2, 3]

@@ -45,26 +45,49 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             source = source.__deepcopy__({}, stream)  # The kernel's threads would race otherwise.
         devicearray._assign_kernel(target.ndim).forall(target.size, stream=stream)(target, source)
 
+    class ReadOnlyRecord(devicearray.DeviceRecord):
+        """An element of a read-only array of records. Its fields are read-only too."""
+
+        _is_read_only = True
+
+        @property
+        def __cuda_array_interface__(self) -> dict[str, Any]:
+            return _with_flag(super().__cuda_array_interface__, self)
+
+        def _do_getitem(self, key: Any, stream: Any = 0) -> Any:
+            field = super()._do_getitem(key, stream)
+            if isinstance(field, devicearray.DeviceRecord):
+                return ReadOnlyRecord(field.dtype, field.stream, field.gpu_data)
+            if isinstance(field, devicearray.DeviceNDArray):
+                return arrays.read_only(like(field, 0, field.shape, field.strides))
+            return field
+
+        def _do_setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
+            _refuse_if_read_only(self)
+
+        def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
+            _refuse_if_read_only(self)
+
     class DeviceNDArray(devicearray.DeviceNDArray):
         _is_read_only = False
 
         @property
         def __cuda_array_interface__(self) -> dict[str, Any]:
-            interface = super().__cuda_array_interface__
+            interface = _with_flag(super().__cuda_array_interface__, self)
             interface["strides"] = None if self.is_c_contiguous() else self.strides
-            interface["data"] = interface["data"][0], self._is_read_only
-            return interface  # type: ignore[no-any-return]
+            return interface
 
         def _do_getitem(self, key: Any, stream: Any = 0) -> Any:
             part = like(self, *layout.part(self.shape, self.strides, key), stream)
             if part.ndim:
                 return part
             if self.dtype.names is not None:
-                return devicearray.DeviceRecord(self.dtype, part.stream, part.gpu_data)
+                record_class = ReadOnlyRecord if self._is_read_only else devicearray.DeviceRecord
+                return record_class(self.dtype, part.stream, part.gpu_data)
             return part.copy_to_host()[()]
 
         def _do_setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
-            self._refuse_if_read_only()
+            _refuse_if_read_only(self)
             given = stream or self.stream
             stream = given or get_context().get_default_stream()
             target = like(self, *layout.part(self.shape, self.strides, key))
@@ -129,7 +152,7 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             return super().copy_to_host(ary, stream)
 
         def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
-            self._refuse_if_read_only()
+            _refuse_if_read_only(self)
             super().copy_to_device(ary, stream)
 
         def __deepcopy__(self, memo: dict[int, Any], stream: Any = 0) -> Any:
@@ -146,11 +169,17 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             view = like(array, 0, array.shape, array.strides)
             return arrays.read_only(view) if self._is_read_only else view
 
-        def _refuse_if_read_only(self) -> None:
-            if self._is_read_only:
-                raise ValueError("this is a view of a read-only array. Write to a copy of it.")
-
     return DeviceNDArray
+
+
+def _with_flag(interface: dict[str, Any], view: Any) -> dict[str, Any]:
+    """Numba's array interface always says that the memory may be written."""
+    return interface | {"data": (interface["data"][0], view._is_read_only)}
+
+
+def _refuse_if_read_only(view: Any) -> None:
+    if view._is_read_only:
+        raise ValueError("this is a view of a read-only array. Write to a copy of it.")
 
 
 @functools.cache

@@ -112,7 +112,7 @@ class MemoryCalls:
 
     cuMemsetD8Async = cuMemsetD8
     cuMemcpyAsync = cuMemcpyHtoD = cuMemcpyDtoH = cuMemcpyDtoD = cuMemcpy
-    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpy
+    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync = cuMemcpy
 
     def cuMemcpyPeerAsync(self, dst, dst_context, src, src_context, nbytes, stream):
         if (self._find(dst)[0], self._find(src)[0]) != (int(dst_context) - 1, int(src_context) - 1):
