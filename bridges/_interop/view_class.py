@@ -34,6 +34,11 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
         view = arrays.view(template, ptr, stream or array.stream, device, keeps or pointer)
         return arrays.read_only(view) if getattr(array, "_is_read_only", False) else view
 
+    def adopt(parent: Any, array: Any) -> Any:
+        """Give our class to an array that one of Numba's own methods has made from `parent`."""
+        view = like(array, 0, array.shape, array.strides)
+        return arrays.read_only(view) if parent._is_read_only else view
+
     def addresses(array: Any) -> range:
         span = layout.cached(array.shape, array.dtype, array.strides)
         start = (array.device_ctypes_pointer.value or 0) + span.start
@@ -59,7 +64,7 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             if isinstance(field, devicearray.DeviceRecord):
                 return ReadOnlyRecord(field.dtype, field.stream, field.gpu_data)
             if isinstance(field, devicearray.DeviceNDArray):
-                return arrays.read_only(like(field, 0, field.shape, field.strides))
+                return adopt(self, field)
             return field
 
         def _do_setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
@@ -135,10 +140,10 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
         def view(self, dtype: Any) -> Any:
             if not self.ndim:  # Numba's own method fails without an axis.
                 return self.reshape(1).view(dtype).reshape(())
-            return self._adopt(super().view(dtype))
+            return adopt(self, super().view(dtype))
 
         def split(self, section: int, stream: Any = 0) -> Any:
-            return map(self._adopt, super().split(section, stream))
+            return (adopt(self, part) for part in super().split(section, stream))
 
         def copy_to_host(self, ary: Any = None, stream: Any = 0) -> Any:
             if ary is not None and self.alloc_size > self.nbytes:
@@ -163,11 +168,6 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             memory.copy(start, source.start, len(source), handle_of(stream or None))
             template = arrays.template(self.dtype, self.strides, "C", *self.shape)
             return arrays.view(template, start - template.start, stream, context.device.id, pointer)
-
-        def _adopt(self, array: Any) -> Any:
-            """Give this class to an array that one of Numba's own methods has made."""
-            view = like(array, 0, array.shape, array.strides)
-            return arrays.read_only(view) if self._is_read_only else view
 
     return DeviceNDArray
 
