@@ -171,7 +171,8 @@ def test_a_copy_into_a_strided_host_array_leaves_its_gaps_alone(cuda):
 def test_a_read_only_array_stays_so(cuda):
     memory = allocate("cupy", 8)
     view = bridges.to_numba(Exporter(memory, data=(address(memory), True)))
-    for part in (view, view[2:], view.reshape(2, 4), view.view("i1"), bridges.to_numba(view)):
+    parts = (view[2:], view.reshape(2, 4), view.view("i1"), next(view.split(4)))
+    for part in (view, *parts, bridges.to_numba(view)):
         assert part.__cuda_array_interface__["data"][1] is True
         with pytest.raises(ValueError, match="read-only"):
             part[:] = 0
