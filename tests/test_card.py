@@ -12,7 +12,7 @@ import rmm
 
 import bridges
 from bridges._policy import card
-from tests.support import MIB, allocate, engine_of, script
+from tests.support import MIB, NUMBA, allocate, engine_of, script
 
 SIZE = 64 * MIB
 
@@ -85,7 +85,7 @@ def test_arrays_of_an_earlier_pool_count_once(fake, pool):
 
 def test_a_pool_of_rmms_that_is_left_out_is_named(fake):
     rmm.reinitialize(pool_allocator=True)
-    bridges.install("direct", libraries=["numba"])
+    bridges.install("direct", libraries=[NUMBA])
     before, buffer = parts(), allocate("rmm", SIZE)
     assert moved(before) == {"RMM's memory outside the pool": buffer.size}
 

@@ -5,7 +5,7 @@ import pytest
 import rmm
 
 import bridges
-from tests.support import FAKE, MIB, address, allocate, contents, fill, script
+from tests.support import FAKE, MIB, NUMBA, address, allocate, contents, fill, script
 
 START = """
     import pytest, bridges, cupy
@@ -133,7 +133,7 @@ def test_leaving_torch_out_moves_the_pool_back_and_uninstalling_does_too(torch):
     pool = bridges.install()
     old = allocate("numba", MIB)
     fill(old, 3, MIB)
-    bridges.install(libraries=["numba", "cupy"])
+    bridges.install(libraries=[NUMBA, "cupy"])
     assert bridges.snapshot().source == "rmm" and contents(old, MIB) == {3}
     bridges.install(libraries=None)
     assert bridges.snapshot().source == "torch"
