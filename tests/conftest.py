@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -128,6 +129,20 @@ def _clean_slate(_libraries):
             gpu.freed_unfenced.clear()
         misuses, driver.misuses = driver.misuses, []
         assert not misuses
+
+
+@pytest.fixture(autouse=True)
+def _only_one_numba():
+    """Under --mlir, fail the test that imports numba-cuda, not a later one that it affects."""
+    from tests import support
+
+    is_forbidden = support.MLIR and "numba.cuda" not in sys.modules
+    yield
+    if is_forbidden and "numba.cuda" in sys.modules:
+        pytest.fail(
+            "This test imported numba-cuda, so our helpers will make its arrays in later tests. "
+            "Use the `cuda` fixture, and `NUMBA` from tests/support.py in `libraries=`."
+        )
 
 
 def _fake_driver():
