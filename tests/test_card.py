@@ -201,7 +201,7 @@ def test_the_same_with_cudf():
 def test_graphs_and_the_heap_have_parts_of_their_own():
     script("""
         import bridges, cupy, numpy as np
-        from numba import cuda
+        import numba.cuda as cuda  # also under --mlir, whose kernels cannot call np.ones
         bridges.install()
         parts = lambda: {p.name.split()[0]: p.nbytes >> 20 for p in bridges.snapshot().card}
         cupy.ones(1).sum()
