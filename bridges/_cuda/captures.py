@@ -167,18 +167,6 @@ def is_found_by_asking() -> bool:
     return False
 
 
-def may_link(first: int, then: int) -> bool:
-    """Whether stream `then` can be made to wait for stream `first` without breaking a capture.
-
-    Order cannot cross the edge of a capture, except to fork the capture onto another stream.
-    """
-    if not in_progress():
-        return True
-    if first < PER_THREAD or then < PER_THREAD:
-        return False
-    return graphs.is_capturing(first) or not graphs.is_capturing(then)
-
-
 def ours_here() -> Capture | None:
     """The innermost `bridges.capture()` that this thread is in."""
     for capture in reversed(timeline.now().captures):

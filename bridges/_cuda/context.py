@@ -8,7 +8,7 @@ from typing import Any
 
 from bridges._cuda import api
 from bridges._cuda.api import call
-from bridges._cuda.streams import LEGACY, PER_THREAD, Stream
+from bridges._cuda.streams import LEGACY, Stream
 from bridges.errors import DriverError
 
 Event = Any
@@ -45,6 +45,9 @@ class Gpu:
             # Blocks are taken and given back on this stream, which runs nothing else. Whatever it
             # waits for is therefore what a block just taken must wait for.
             self.stream = self.new_stream()
+            # An event on this blocking stream follows the default stream's own work. One on the
+            # default stream itself would make every blocking stream wait for every other.
+            self.beside_legacy = int(call("cuStreamCreate", 0))
 
     def current(self) -> AbstractContextManager[None]:
         return NOTHING if api.cu.cuCtxGetCurrent()[1] == self.context else self
@@ -139,9 +142,13 @@ class Gpu:
         else:
             call("cuStreamSynchronize", stream)
 
-    def is_blocking(self, stream: int) -> bool:
-        """Whether `stream` is ordered with the legacy default stream of its own accord."""
-        return stream <= PER_THREAD or not call("cuStreamGetFlags", stream) & _NON_BLOCKING
+    def wait_on_host(self, stream: int) -> None:
+        """Wait for what is now on `stream`, in a way that breaks no capture on another."""
+        event = self._event()
+        call("cuEventRecord", event, self.beside_legacy if stream == LEGACY else stream)
+        with BesideCapture():
+            self.wait(event)
+        self.recycle(event)
 
     def free_bytes(self) -> int:
         return int(call("cuMemGetInfo")[0])

@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridges import _libraries as libraries
-from bridges._cuda import api, captures, memory
+from bridges._cuda import api, captures, graphs, memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, handle_of
 from bridges._interop import layout, tensors
 from bridges._policy import bounds
+from bridges.errors import StateError
 
 _DLPACK_ON_GPU = (2, 13)  # These are device memory and managed memory.
 _NO_ORDER = -1
+_OUTSIDE_THE_GRAPH = (
+    "this array is written on a stream that is capturing a CUDA graph, and work on the default "
+    "stream would run outside that graph. Use the capturing stream for it."
+)
 
 
 class Described(NamedTuple):
@@ -110,7 +115,7 @@ def _by_dlpack(array: Any, consumer: int | None) -> Described:
 
 
 def order(first: int, then: int, device: int, *, only_own_work: bool = False) -> None:
-    """Make stream `then` wait for what is on stream `first`, without blocking the host.
+    """Make stream `then` wait for what is on stream `first`, or raise if no wait is legal.
 
     With `only_own_work`, a default `first` does not stand for the blocking streams that it orders.
     """
@@ -119,10 +124,17 @@ def order(first: int, then: int, device: int, *, only_own_work: bool = False) ->
         return
     gpu = gpus[device]
     with gpu.current():
-        # An event on the default stream would make every blocking stream wait for every other.
-        if only_own_work and first == LEGACY and gpu.is_blocking(then):
-            return
-        if captures.may_link(first, then):
+        if first != LEGACY and graphs.is_capturing(first):
+            # While a blocking stream captures, CUDA itself refuses all work on the default one.
+            if then != LEGACY:
+                gpu.link(first, then)
+            elif not graphs.is_capturing(LEGACY):
+                raise StateError(_OUTSIDE_THE_GRAPH)
+        elif graphs.is_capturing(then):
+            gpu.wait_on_host(first)  # A graph cannot wait for work outside it.
+        elif first == LEGACY and (only_own_work or graphs.is_capturing(LEGACY)):
+            gpu.link(gpu.beside_legacy, then)
+        else:
             gpu.link(first, then)
 
 

@@ -104,6 +104,8 @@ class Driver(MemoryCalls, GraphCalls):
         direct = {w for w in self.work if w.device == device and (w.stream or 1) == stream}
         if stream == 1:
             direct |= {w for w in self.work if w.device == device and self._blocks(w.stream)}
+        elif self._blocks(stream):
+            direct |= {w for w in self.work if w.device == device and w.stream <= 1}
         return {w for w in direct | self._behind[device, stream] if not w.done}
 
     def wait_for(self, stream, works):
