@@ -1,7 +1,8 @@
 """What users pickled with an earlier release still opens, whole.
 
-The files in `stored` were written by version 0.1.0 (commit 9d284c5) on the fake driver, with 1 MiB
-live in Numba, 2 MiB in CuPy and 4 MiB in RMM, under a limit of 64 MiB. They are never rewritten.
+The files in `stored` were written on the fake driver, with 1 MiB live in Numba, 2 MiB in CuPy and
+4 MiB in RMM, under a limit of 64 MiB. Format 1 is that of commit 9d284c5. Format 2 is that of
+commit fdfe183, and there a tensor of 8 MiB was live too. They are never rewritten.
 """
 
 import pickle
@@ -14,8 +15,8 @@ import bridges
 from tests.support import MIB, ROOT
 
 
-def load(name):
-    return pickle.loads((ROOT / "tests" / "stored" / f"v1_{name}.pickle").read_bytes())
+def load(name, version=1):
+    return pickle.loads((ROOT / "tests" / "stored" / f"v{version}_{name}.pickle").read_bytes())
 
 
 def test_a_snapshot_opens_whole():
@@ -35,8 +36,24 @@ def test_a_snapshot_opens_whole():
     assert pickle.loads(pickle.dumps(old)) == old and (old - old).live_bytes == 0
 
 
-def test_a_difference_of_snapshots_is_still_one():
-    assert "6.0 MiB allocated since" in str(load("difference"))
+def test_a_snapshot_with_the_parts_of_the_card_opens_whole():
+    old = load("snapshot", 2)
+    assert type(old) is bridges.Snapshot and (old.pool, old.source) == ("rmm", "torch")
+    assert (old.live_bytes, old.held_bytes, old.limit_bytes) == (7 * MIB, 1000, 64 * MIB)
+    assert [(block.nbytes, block.library, block.line) for block in old.blocks] == [
+        (MIB, "numba", None),
+        (2 * MIB, "cupy", "train.py:1"),
+        (4 * MIB, "rmm", None),
+    ]
+    assert (old.card[0].name, old.card[0].nbytes) == ("PyTorch's tensors", 8 * MIB)
+    assert sum(part.nbytes for part in old.card) == old.card_total_bytes - old.card_free_bytes
+    assert old.libraries["torch"].shared and "outside the pool 8.0 MiB" in str(old)
+    assert "live: cupy" in old._repr_html_() and pickle.loads(pickle.dumps(old)) == old
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_difference_of_snapshots_is_still_one(version):
+    assert "6.0 MiB allocated since" in str(load("difference", version))
 
 
 @pytest.mark.parametrize(
@@ -47,8 +64,9 @@ def test_a_difference_of_snapshots_is_still_one():
         ("plain", MemoryError, 65 * MIB),
     ],
 )
-def test_an_error_opens_whole(name, also, nbytes):
-    error = load(f"{name}_error")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_error_opens_whole(version, name, also, nbytes):
+    error = load(f"{name}_error", version)
     assert isinstance(error, bridges.OutOfMemoryError) and isinstance(error, also)
     assert (error.nbytes, error.live_bytes, error.cause) == (nbytes, 7 * MIB, "limit")
     assert "2.0 MiB in 1 cupy block(s) from train.py:1" in str(error)
