@@ -38,9 +38,8 @@ MODULES = {
 
 
 # The tests that are run a second time, on the files as they run where there is no C compiler.
-ENGINE_TESTS = (
-    "exhaustion graphs holding interrupts lifetime model pools scale threads tracking views"
-)
+ENGINE_TESTS = """captures exhaustion graphs holding interrupts lifetime model ordering pools scale
+    streams threads tracking views"""
 # The tests that also run on a GPU with the lowest versions. None of them needs JAX or cuDF.
 LOWEST_GPU_TESTS = "cupy graphs launch numba pools rmm views"
 BUILT = VENV / "built"

@@ -13,11 +13,12 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 # A module with a .pxd beside it is compiled for speed. These others are compiled because memory
-# passes through them on its way to or from the engine, and no signal handler runs in compiled code.
+# passes through them on its way to or from the pool, and no signal handler runs in compiled code.
 WITHOUT_TYPES = """
     _interrupts _sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
-    _policy/supply _policy/pinned _interop/owners _interop/tensors
-    _policy/growth _policy/slabs _clients/cuda_core _clients/torch/source
+    _pool/borrowed _pool/bounds _pool/crowding _pool/growth _pool/pinned _pool/slabs
+    _interop/ordering _interop/owners _interop/routing _interop/tensors
+    _clients/cuda_core _clients/cupy/streams _clients/torch/source
     cupy_pool direct_pool driver_pool rmm_pool
 """.split()
 SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]

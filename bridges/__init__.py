@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from bridges.errors import BridgesError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from bridges._engine.blocks import Block
     from bridges._helpers.new_arrays import device_array, device_array_from_ptr
     from bridges._helpers.views import to_cupy, to_numba, to_torch
     from bridges._insight.holders import holders
     from bridges._insight.ipython import load_ipython_extension as load_ipython_extension
     from bridges._insight.tracking import track
     from bridges._install import current_pool, install, snapshot, trim, uninstall
-    from bridges._policy.pool import Pool
+    from bridges._pool.block import Block
+    from bridges._pool.pool import Pool
     from bridges._reports.snapshot import Snapshot
     from bridges.cupy_pool import CupyPool
     from bridges.direct_pool import DirectPool
@@ -58,10 +58,10 @@ __all__ = [
 
 # Names load on first use: pytest imports this package in every run, for the plugin.
 _HOMES = {
-    "_engine.blocks": ("Block",),
+    "_pool.block": ("Block",),
     "_helpers.new_arrays": ("device_array", "device_array_from_ptr"),
     "_helpers.views": ("to_cupy", "to_numba", "to_torch"),
-    "_policy.pool": ("Pool",),
+    "_pool.pool": ("Pool",),
     "_reports.snapshot": ("Snapshot",),
     "_insight.holders": ("holders",),
     "_insight.ipython": ("load_ipython_extension",),

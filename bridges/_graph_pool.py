@@ -9,26 +9,28 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges import _libraries as libraries
-from bridges._cuda import api, captures
+from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._cuda.graphs import let_end
 from bridges._cuda.streams import handle_of
-from bridges._engine.blocks import Block
 from bridges._install import active_state
 from bridges._leak import leak
-from bridges._policy import recovery
+from bridges._pool import recovery
+from bridges._pool.block import Block
+from bridges._pool.captures import Capture
+from bridges._pool.streams import our_capture_here, streams_of
 from bridges._sizes import pretty, whole
 from bridges.errors import StateError, out_of_memory
 
 
 class _GraphBlock(Block):
-    __slots__ = ("_buffer", "_capture", "_pool")
+    __slots__ = ("_buffer", "_capture", "_graph_pool")
     _buffer: Any
-    _capture: captures.Capture
-    _pool: GraphPool
+    _capture: Capture
+    _graph_pool: GraphPool
 
     def release(self) -> None:
-        if self._buffer is not None and captures.ours_here() is not self._capture:
+        if self._buffer is not None and our_capture_here() is not self._capture:
             raise StateError(
                 "a GraphPool frees only inside the capture() that allocated. Drop a block that "
                 "outlives it; GraphPool.trim() frees that once its graph is closed."
@@ -40,10 +42,10 @@ class _GraphBlock(Block):
         if buffer is None or exiting():
             return
         with contextlib.suppress(Exception):  # A broken capture reports that itself.
-            if captures.ours_here() is self._capture:
+            if our_capture_here() is self._capture:
                 buffer.close()
                 return
-        self._pool._outlived.append((self._capture, buffer))
+        self._graph_pool._outlived.append((self._capture, buffer))
 
     def __del__(self) -> None:
         self._drop()
@@ -70,7 +72,7 @@ class GraphPool:
 
     device: int
     _resource: Any
-    _outlived: list[tuple[captures.Capture, Any]]  # These were dropped after their capture.
+    _outlived: list[tuple[Capture, Any]]  # These were dropped after their capture.
 
     reserved_bytes = _figure("reserved_mem_current", "Taken from the card for graphs.")
     reserved_high_bytes = _figure(
@@ -91,7 +93,7 @@ class GraphPool:
 
     def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
         """Record an allocation in this thread's `capture()`. `release()` records the free."""
-        nbytes, capture = whole(nbytes, "nbytes"), captures.ours_here()
+        nbytes, capture = whole(nbytes, "nbytes"), our_capture_here()
         if capture is None or (stream is not None and handle_of(stream) != capture.handle):
             raise StateError(
                 "a GraphPool allocates only while its stream is capturing: call this inside "
@@ -101,13 +103,13 @@ class GraphPool:
 
     def trim(self) -> int:
         """Wait for the device, and give it the graph memory that is idle. Returns the bytes."""
-        if captures.paused():
+        if streams_of[self.device].captures.are_keeping():
             raise StateError("a GraphPool cannot be trimmed during a capture or defer_cleanup()")
         gpu, before = gpus[self.device], self.reserved_bytes
-        with gpu.current():
-            gpu.synchronize()
+        with gpu.working():
+            gpu.wait_for_all()
             self._free_outlived(gpu.stream.handle)
-            gpu.synchronize()
+            gpu.synchronize(gpu.stream.handle)
             self._resource.trim()
         return max(0, int(before - self.reserved_bytes))
 
@@ -118,21 +120,21 @@ class GraphPool:
             capture, buffer = entry
             if capture.life.over():
                 self._outlived.remove(entry)
-                if capture.launched:
+                if capture.was_launched:
                     buffer.close(_core_stream(stream))
 
     def _take(self, nbytes: int, library: str) -> Block:
-        capture, pool = captures.ours_here(), active_state().on(self.device)
+        capture, pool = our_capture_here(), active_state().on(self.device)
         assert capture is not None
         if nbytes > pool.card_bytes:
             raise out_of_memory(library, f"{pretty(nbytes)} is more than the whole card")
         if not nbytes:
-            return pool.engine.unlisted(Block(), 0, 0, library)
+            return pool.unlisted(Block(), 0, 0, library)
         buffer = self._resource.allocate(nbytes, stream=_core_stream(capture.handle))
         leak(buffer)  # Collecting it would free its memory at once, under the graph.
         block = _GraphBlock()
-        block._buffer, block._capture, block._pool = buffer, capture, self
-        pool.engine.unlisted(block, int(buffer.handle), nbytes, library)
+        block._buffer, block._capture, block._graph_pool = buffer, capture, self
+        pool.unlisted(block, int(buffer.handle), nbytes, library)
         return block
 
 

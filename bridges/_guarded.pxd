@@ -13,8 +13,7 @@ cdef class Guarded:
     cdef bint _apply_if_free(self, change) except -1
     @cython.locals(queue=list, done=Py_ssize_t)
     cdef _apply_queue(self)
-    cdef _abandon(self, error)
-    cdef _repair_after(self, error)
+    cdef _abandon(self)
     cpdef _apply(self, change)
     cpdef _after_changes(self)
     cpdef _repair(self)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from bridges._interrupts import absorb
 from bridges._lock import Lock
-from bridges.errors import BridgesError
 
 Result = TypeVar("Result")
 
@@ -55,8 +54,8 @@ class Guarded:
             result = work(*args)
             self._apply_queue()
             self._lock.release()
-        except BaseException as error:
-            self._abandon(error)
+        except BaseException:
+            self._abandon()
             raise
         finally:
             self._settle()
@@ -82,7 +81,7 @@ class Guarded:
                 self._after_changes()
             self._lock.release()
         except BaseException as error:
-            self._abandon(error)
+            self._abandon()
             absorb(error)
         return True
 
@@ -98,18 +97,13 @@ class Guarded:
             del queue[:done]
             self._after_changes()
 
-    def _abandon(self, error: BaseException) -> None:
+    def _abandon(self) -> None:
         """Let go of the lock after an exception."""
         if self._lock.is_mine():
             try:
-                self._repair_after(error)
+                self._repair()
             finally:
                 self._lock.release()
-
-    def _repair_after(self, error: BaseException) -> None:
-        """A refusal or a failure of the driver is foreseen, and leaves no work half done."""
-        if not isinstance(error, (MemoryError, BridgesError)):
-            self._repair()
 
     # A subclass overrides these three. Each is called under the lock.
 
@@ -120,4 +114,4 @@ class Guarded:
         """The queue has just been emptied."""
 
     def _repair(self) -> None:
-        """An interrupt may have stopped a change halfway. Make the state agree with itself."""
+        """An exception may have stopped a change halfway. Make the state agree with itself."""

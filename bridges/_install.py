@@ -12,14 +12,14 @@ from typing import Any
 
 from bridges._clients import session
 from bridges._cuda import api, presence
-from bridges._engine.blocks import Block
 from bridges._libraries import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
-from bridges._policy import borrowing, recovery
-from bridges._policy.client import outside
-from bridges._policy.device_pool import device_pools
-from bridges._policy.installed import installed
-from bridges._policy.pool import Pool, state_of
-from bridges._policy.state import PoolState
+from bridges._pool import borrowed, recovery
+from bridges._pool.block import Block
+from bridges._pool.client import outside
+from bridges._pool.device import device_pools
+from bridges._pool.installed import installed
+from bridges._pool.pool import Pool, state_of
+from bridges._pool.state import PoolState
 from bridges._reports.snapshot import Snapshot
 from bridges._search import advice
 from bridges._sizes import Share, parse_seconds, parse_size
@@ -79,7 +79,7 @@ def install(
         "auto" draws on PyTorch's allocator from the moment that PyTorch starts CUDA.
     limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
     libraries: names of the only ones to attach, each of which must join. At first None, for all.
-    stream_safe: whether freed blocks wait for every stream. At first True.
+    stream_safe: whether a freed block waits for the streams that used it. At first True.
     hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
     release_after: seconds at rest after which idle memory goes back to the card. At first None.
     fast_launch: whether Numba's kernels are launched by our shorter way. At first True.
@@ -161,7 +161,7 @@ def uninstall() -> None:
 def current_pool() -> Pool | None:
     """The installed pool, or None."""
     pool = installed.pool
-    return None if pool is None else pool.public
+    return None if pool is None else pool.users_pool
 
 
 def active_pool() -> Pool:
@@ -194,14 +194,14 @@ def trim(keep: int | float | str = 0) -> int | None:
     if simulated() or not api.is_started():
         return 0
     session.watch()
-    borrowing.drain()
+    borrowed.drain()
     in_use = [device for device in range(api.device_count) if api.has_context(device)]
     # The caches come first, since they may hold blocks of ours.
     from_others = [recovery.empty_caches(device) for device in in_use]
     pool = current_pool()
     returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
     for other in device_pools:
-        if other.settings is not installed.pool:
+        if other.state is not installed.pool:
             from_others.append((other.trim() or 0) * other.on_card)
     return None if returned is None else returned + sum(from_others)
 

@@ -58,6 +58,10 @@ class SiteFinder:
         return known[_instruction(frame)][0]
 
 
+def users_line() -> str:
+    return SiteFinder().find("")[1]
+
+
 def _instruction(frame: Any) -> int:
     """A code object holds its instructions, so this is one address for as long as that lives."""
     return id(frame.f_code) + frame.f_lasti  # type: ignore[no-any-return]

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any
 
 from bridges import _libraries as libraries
 from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
-from bridges._cuda import api, graphs
-from bridges._cuda.context import gpus
-from bridges._cuda.streams import LEGACY, Stream
-from bridges._engine.source import Region, Source, Terms, Usage
+from bridges._cuda import api
+from bridges._cuda.streams import LEGACY
 from bridges._interop.cupy_streams import as_cupy_stream
-from bridges._policy.options import SourceKind
-from bridges._policy.pool import Pool
-from bridges._policy.slabs import SlabSource
-from bridges._sizes import KIB
+from bridges._pool.options import SourceKind
+from bridges._pool.pool import Pool
+from bridges._pool.slabs import SHARED, SlabSource
+from bridges._pool.source import Region, Source, Terms, Usage
 
 __all__ = ["CupyNumbaManager", "CupyPool"]
-
-_TINY = 64 * KIB
 
 
 class CupyPool(Pool):
@@ -69,34 +66,17 @@ class _CupySource(SlabSource):
         self.pool, self._cuda, self._memory_pools = pool, cuda, memory_pools
         self._calls = memory_pools.unpatched
         self._users_limit = self._our_limit = 0
-        self._used_by_others: int | None = None
-        # CuPy keeps a free list for each stream. What we give back is idle, so one list does for
-        # all streams, and we choose the one that CuPy's own default stream uses.
+        self._streams_by_list: dict[int, Any] = {}
+        # CuPy chooses the free list by its current stream. We do not follow our own switches.
+        self._use = inspect.unwrap(cuda.Stream.use)
         per_thread = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
         self._shared_list = LEGACY if per_thread else 0
 
-    def take_shared(self, nbytes: int, stream: Stream) -> Region:
-        gpu, pool = gpus[self.device], self.pool
-        used, limit = self._calls.used_bytes(pool), self._calls.get_limit(pool)
-        if limit and used + nbytes > limit:
+    def take_from(self, nbytes: int, free_list: int) -> Region:
+        limit = self._calls.get_limit(self.pool)
+        if limit and self._calls.used_bytes(self.pool) + nbytes > limit:
             raise MemoryError  # CuPy would collect garbage before we could give up held blocks.
-        if stream is not gpu.stream:
-            own_list = stream.handle > LEGACY
-            memory = self._malloc(nbytes, stream.handle if own_list else self._shared_list)
-            return Region(self, memory.ptr, nbytes, memory)
-        # The list of our own stream takes the tiny blocks, so that they never split a large slab.
-        apart = nbytes < _TINY
-        memory = self._malloc(nbytes, stream.handle if apart else self._shared_list)
-        # What CuPy freed into the shared list itself is ready only in the default stream's order.
-        others = used - self.taken_bytes
-        cupy_calls_it = getattr(self._cuda.get_allocator(), "__self__", None) is pool
-        if (cupy_calls_it or others != self._used_by_others) and not graphs.is_capturing(0):
-            gpu.link(LEGACY, stream.handle)
-            self._used_by_others = others
-        return Region(self, memory.ptr, nbytes, memory, apart)
-
-    def take_from(self, nbytes: int, free_list: Stream) -> Region:
-        memory = self._malloc(nbytes, free_list.handle)
+        memory = self._malloc(nbytes, self._shared_list if free_list == SHARED else free_list)
         return Region(self, memory.ptr, nbytes, memory)
 
     def free_idle_slabs(self) -> None:
@@ -130,11 +110,13 @@ class _CupySource(SlabSource):
         current = self._cuda.get_current_stream()
         if current.ptr == free_list:
             return self.pool.malloc(nbytes)
+        if free_list not in self._streams_by_list:
+            self._streams_by_list[free_list] = as_cupy_stream(free_list)
         try:
-            as_cupy_stream(Stream(free_list)).use()
+            self._use(self._streams_by_list[free_list])
             return self.pool.malloc(nbytes)
         finally:
-            current.use()
+            self._use(current)
 
 
 class CupyNumbaManager(InstallingManager):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
 from bridges._cuda import memory
-from bridges._cuda.streams import Stream
-from bridges._engine.source import Region, Source
-from bridges._policy.options import SourceKind
-from bridges._policy.pool import Pool
+from bridges._pool.options import SourceKind
+from bridges._pool.pool import Pool
+from bridges._pool.source import Region, Source
 
 __all__ = ["DirectNumbaManager", "DirectPool"]
 
@@ -28,10 +27,10 @@ class _DirectSource(Source):
     def __init__(self, device: int) -> None:
         super().__init__(device, "direct", caches=False)
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
+    def take(self, nbytes: int, on_legacy: bool) -> Region:
         return Region(self, memory.allocate(nbytes), nbytes)
 
-    def give(self, region: Region) -> None:
+    def give(self, region: Region, on_legacy: bool) -> None:
         memory.free(region.ptr)
 
 

@@ -8,17 +8,15 @@ from typing import Any
 from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
 from bridges._clients.torch import backend
-from bridges._cuda import api, captures
+from bridges._cuda import api
 from bridges._cuda.context import gpus
-from bridges._cuda.memory import StreamOrderedPool
-from bridges._cuda.streams import LEGACY, Stream
-from bridges._engine.source import Region, Source, Terms, Usage
-from bridges._policy.options import SourceKind
-from bridges._policy.pool import Pool
+from bridges._cuda.memory import StreamOrderedPool, wait_for_frees
+from bridges._cuda.streams import LEGACY
+from bridges._pool.options import SourceKind
+from bridges._pool.pool import Pool
+from bridges._pool.source import Region, Source, Terms, Usage
 
 __all__ = ["DriverNumbaManager", "DriverPool"]
-
-_DEFAULT_STREAM = Stream(LEGACY)
 
 
 class DriverPool(Pool):
@@ -61,37 +59,15 @@ class _DriverSource(Source):
         """The driver cannot tell these from PyTorch's, so RMM counts them itself."""
         return 0 if self._rmm_view is None else int(self._rmm_view.allocation_counts.current_bytes)
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
-        gpu = gpus[self.device]
-        if stream is not gpu.stream:
-            return Region(self, self._pool.allocate(nbytes, stream.handle), nbytes, stream)
-        if not self._uses_default_stream(nbytes):
-            return Region(self, self._pool.allocate(nbytes, stream.handle), nbytes)
-        ptr = self._pool.allocate(nbytes, LEGACY)
-        try:
-            gpu.link(LEGACY, stream.handle)
-        except BaseException:
-            self._pool.free(ptr, LEGACY)
-            raise
-        return Region(self, ptr, nbytes)
+    def take(self, nbytes: int, on_legacy: bool) -> Region:
+        stream = LEGACY if on_legacy else gpus[self.device].stream.handle
+        return Region(self, self._pool.allocate(nbytes, stream), nbytes, early=True)
 
-    def before_give(self, region: Region) -> None:
-        """A region's handle is the stream to free it on, or None for our own."""
-        if region.handle is None or region.handle is _DEFAULT_STREAM:
-            region.handle = None
-            if self._uses_default_stream(region.size):
-                gpu = gpus[self.device]
-                gpu.link(gpu.stream.handle, LEGACY)
-                region.handle = _DEFAULT_STREAM
-
-    def give(self, region: Region) -> None:
-        self._pool.free(region.ptr, (region.handle or gpus[self.device].stream).handle)
+    def give(self, region: Region, on_legacy: bool) -> None:
+        self._pool.free(region.ptr, LEGACY if on_legacy else gpus[self.device].stream.handle)
 
     def trim(self) -> None:
-        """The driver gives back only what was freed by work that has finished."""
-        gpu = gpus[self.device]
-        everything = self.terms.stream_safe and captures.may_fence()
-        gpu.synchronize(None if everything else gpu.stream.handle)
+        wait_for_frees(self.device)
         self._pool.trim()
 
     def usage(self) -> Usage:
@@ -126,14 +102,6 @@ class _DriverSource(Source):
     def close(self) -> None:
         """This pool's memory outlives a reset of the device."""
         self._pool.stop_keeping()
-
-    def _uses_default_stream(self, nbytes: int) -> bool:
-        """Whether to take or give a block on the default stream, where PyTorch and RMM work.
-
-        The driver would sooner grow than wait for a free on another stream. For a block too large
-        to hold, which costs a barrier anyway, we would sooner wait.
-        """
-        return nbytes > self.terms.hold_limit and captures.may_fence()
 
 
 DRIVER = SourceKind("driver", _DriverSource, _draws_on)

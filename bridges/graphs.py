@@ -7,14 +7,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bridges._cuda import api, captures, graphs
+from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
-from bridges._engine.pausing import pause
 from bridges._graph_pool import GraphPool
 from bridges._interop import packages
 from bridges._interop.cupy_streams import as_cupy_stream
-from bridges._policy.installed import installed
+from bridges._pool.device import let_others_finish
+from bridges._pool.installed import installed
+from bridges._pool.streams import streams_of
 from bridges.errors import DriverError, StateError
 
 __all__ = ["GraphPool", "capture"]
@@ -39,7 +40,7 @@ class Graph:
             raise StateError("this graph cannot be launched: cuda.close() has reset its device")
         with self._gpu.current():
             graphs.launch(self._executable, handle_of(self.stream if stream is None else stream))
-        self._capture.launched = True
+        self._capture.was_launched = True
 
     def close(self) -> None:
         """Let go of the graph. Its memory is free again once its last replay has finished."""
@@ -57,6 +58,7 @@ class Graph:
 
     def _end(self, *, keep: bool) -> None:
         self._state = "its capture failed"
+        let_others_finish()  # They may have been left a free that this thread made in the capture.
         try:
             with self._gpu.current():
                 self._executable = graphs.end_capture(handle_of(self.stream), keep=keep)
@@ -66,7 +68,7 @@ class Graph:
                 "graph.stream, and nothing may wait for the GPU or copy to the host."
             ) from None
         finally:
-            captures.in_progress()  # This notes the end of the capture.
+            streams_of[self._gpu.device].end_capture_on(handle_of(self.stream))
             if self._executable is None and self._capture:
                 self._capture.life.closed = True
 
@@ -76,7 +78,7 @@ def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Gr
     """Record the work queued on `stream` (by default a new one), to be replayed as one launch.
 
     Inside, it is CuPy's current stream; give `graph.stream` to Numba's kernels. Every block of
-    the pool's that is live during the capture stays out of reuse until the graph is closed or
+    the pool's that the graph may touch stays out of reuse until the graph is closed or
     collected, and its last replay has finished. With `pool`, the arrays that this thread makes
     inside are in the graph's own memory.
     """
@@ -96,14 +98,15 @@ def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Gr
         stream = numba.module("api").stream()
     result, handle = Graph(numba.stream(stream), device), handle_of(stream)
     with gpu.current():
-        if captures.in_progress() and graphs.is_capturing(handle):
+        if graphs.is_capturing(handle):
             raise StateError("that stream is already being captured")
-    allocate = None if pool is None else pool._take
-    with pause(), _as_current(as_stream(stream)):
-        with gpu.current():
+    streams = streams_of[device]
+    with _as_current(as_stream(stream)):
+        with streams.beginning_capture(), gpu.current():
             graphs.begin_capture(handle)
         try:
-            result._capture = captures.begin(stream, ours=True, allocate=allocate)
+            result._capture = ours = streams.begin_capture(handle)
+            ours.is_ours, ours.allocate = True, None if pool is None else pool._take
             yield result
         except BaseException:
             result._end(keep=False)

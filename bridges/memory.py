@@ -6,19 +6,22 @@ raises. `stream=None` is CuPy's current stream where CuPy is imported, else the 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bridges._cuda import api, captures, memory
+from bridges._cuda import api, memory
 from bridges._cuda.context import gpus
-from bridges._cuda.streams import DEFAULT, Stream, as_stream
-from bridges._engine.blocks import Block
+from bridges._cuda.streams import LEGACY, Stream, as_stream
 from bridges._install import active_state
-from bridges._policy import bounds
-from bridges._policy.device_pool import pool_of
-from bridges._policy.pinned import pinned
+from bridges._pool import bounds, figures, uses
+from bridges._pool.allocate import allocate_exposed
+from bridges._pool.block import Block
+from bridges._pool.pinned import pinned
+from bridges._pool.streams import is_any_capturing, streams_here
 from bridges._sizes import address, whole
 
 __all__ = [
@@ -38,8 +41,8 @@ __all__ = [
 ]
 
 _LIBRARY = "bridges.memory"
-_on_device: dict[int, tuple[Block, Stream]] = {}
-_on_host: dict[int, tuple[Block, Stream]] = {}
+_on_device: dict[int, Block] = {}
+_on_host: dict[int, Block] = {}
 
 
 class _MemoryInfo(NamedTuple):
@@ -50,7 +53,7 @@ class _MemoryInfo(NamedTuple):
 def memory_info() -> _MemoryInfo:
     """`(free, total)` bytes of the current device. What the pool has idle counts as free."""
     pool = active_state().on(api.current_device())
-    return _MemoryInfo(pool.available_bytes(), pool.card_bytes)
+    return _MemoryInfo(figures.available_bytes(pool), pool.card_bytes)
 
 
 def malloc(nbytes: int) -> int:
@@ -61,8 +64,8 @@ def malloc(nbytes: int) -> int:
 def malloc_async(nbytes: int, stream: Any = None) -> int:
     """Allocate device memory for use on `stream`. With stream safety on, any stream will do."""
     nbytes, stream = whole(nbytes, "nbytes"), _stream(stream)
-    block = active_state().allocators.here().take(nbytes or 1, _LIBRARY, stream)
-    _on_device[block.ptr] = block, stream
+    block = allocate_exposed(active_state().here(), nbytes or 1, _LIBRARY, stream)
+    _on_device[block.ptr] = block
     return block.ptr
 
 
@@ -74,10 +77,10 @@ def free(ptr: int) -> None:
 def free_async(ptr: int, stream: Any = None) -> None:
     """Free memory once the work now on `stream` is done; with stream safety on, on every stream."""
     ptr, stream = address(ptr, "ptr"), _stream(stream)
-    block, taken_on = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
-    if not pool_of(block).source.terms.stream_safe and stream.handle != taken_on.handle:
-        with gpus[block.device].current():
-            gpus[block.device].link(stream.handle, taken_on.handle)
+    block = _pop(_on_device, ptr, "malloc", "free_host" if ptr in _on_host else None)
+    if not block._pool.held.is_safe:
+        streams = block._pool.streams
+        uses.move_home(block, streams, streams.find(stream.handle))
     block._drop()
 
 
@@ -85,15 +88,15 @@ def malloc_host(nbytes: int) -> int:
     """Allocate pinned host memory, from a cache of 256 MiB that `bridges.trim()` empties."""
     nbytes = whole(nbytes, "nbytes")
     active_state()  # This starts the watch for graph captures.
-    block = pinned.allocators.here().take(nbytes or 1, _LIBRARY)
-    _on_host[block.ptr] = block, DEFAULT
+    block = allocate_exposed(pinned.here(), nbytes or 1, _LIBRARY, None)
+    _on_host[block.ptr] = block
     return block.ptr
 
 
 def free_host(ptr: int) -> None:
     """Free memory from `malloc_host`. It is reused only after the GPU has finished with it."""
     ptr = address(ptr, "ptr")
-    _pop(_on_host, ptr, "malloc_host", "free" if ptr in _on_device else None)[0].release()
+    _pop(_on_host, ptr, "malloc_host", "free" if ptr in _on_device else None).release()
 
 
 def memset(ptr: int, value: int, nbytes: int) -> None:
@@ -108,10 +111,11 @@ def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
     handle = _stream(stream).handle
     with gpus[api.current_device()].current():
         ptr, where = _checked(ptr, nbytes, "the fill's destination")
-        if nbytes and where is None and not captures.in_progress():
+        if nbytes and where is None and not is_any_capturing():
             raise ValueError(f"{ptr:#x} is neither GPU memory nor pinned memory")
         if nbytes:
-            memory.fill(ptr, value, nbytes, handle)
+            with _using(handle, ptr):
+                memory.fill(ptr, value, nbytes, handle)
 
 
 def memcpy(dst: int, src: int, nbytes: int) -> None:
@@ -127,7 +131,8 @@ def memcpy_async(dst: int, src: int, nbytes: int, stream: Any = None) -> None:
         dst, _ = _checked(dst, nbytes, "the copy's destination")
         src, _ = _checked(src, nbytes, "the copy's source")
         if nbytes:
-            memory.copy(dst, src, nbytes, handle)
+            with _using(handle, dst, src):
+                memory.copy(dst, src, nbytes, handle)
 
 
 def memcpy_peer(dst: int, dst_device: int, src: int, src_device: int, nbytes: int) -> None:
@@ -146,14 +151,27 @@ def memcpy_peer_async(
         dst = _checked_on(dst_device, dst, nbytes, "the copy's destination")
         src = _checked_on(src_device, src, nbytes, "the copy's source")
         if nbytes:
-            memory.copy_peer(dst, dst_device, src, src_device, nbytes, handle)
+            with _using(handle, dst, src):
+                memory.copy_peer(dst, dst_device, src, src_device, nbytes, handle)
 
 
 def _stream(stream: Any) -> Stream:
     if stream is None and (cupy := sys.modules.get("cupy")):
         api.start()
         stream = cupy.cuda.get_current_stream()
-    return as_stream(stream)
+    known = as_stream(stream)
+    return known if known.handle else Stream(LEGACY)
+
+
+@contextlib.contextmanager
+def _using(handle: int, *addresses: int) -> Iterator[None]:
+    """Note the stream on the blocks at these addresses, as a copy of Numba's would."""
+    blocks = [block for ptr in addresses if (block := bounds.block_around(ptr)) is not None]
+    streams = streams_here()
+    stream = streams.find(handle)
+    uses.before_use(blocks, streams, stream)
+    yield
+    uses.after_use(blocks, streams, stream)
 
 
 def _wait() -> None:
@@ -162,9 +180,7 @@ def _wait() -> None:
         gpu.synchronize(_stream(None).handle)
 
 
-def _pop(
-    table: dict[int, tuple[Block, Stream]], ptr: int, source: str, instead: str | None
-) -> tuple[Block, Stream]:
+def _pop(table: dict[int, Block], ptr: int, source: str, instead: str | None) -> Block:
     entry = table.pop(ptr, None)
     if entry is None:
         cause = f"use {instead}()" if instead else "it was freed already, or came from elsewhere"
@@ -181,7 +197,7 @@ def _checked(ptr: int, nbytes: int, what: str) -> tuple[int, memory.Location | N
     where = memory.locate(ptr)
     if where is not None:
         bounds.check(ptr, nbytes, where, what)
-    elif not (captures.in_progress() or _is_mapped(ptr)):  # A graph's memory comes later.
+    elif not (is_any_capturing() or _is_mapped(ptr)):  # A graph's memory comes later.
         raise ValueError(f"{what}, {ptr:#x}, is not memory: it was freed, or never allocated")
     return ptr, where
 

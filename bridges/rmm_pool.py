@@ -9,12 +9,13 @@ from bridges import _libraries as libraries
 from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
 from bridges._cuda import api, presence
-from bridges._cuda.streams import Stream
-from bridges._engine.source import Region, Source, Terms, Usage
+from bridges._cuda.context import gpus
+from bridges._cuda.streams import LEGACY, Stream
 from bridges._leak import leak
-from bridges._policy.options import SourceKind
-from bridges._policy.pool import Pool
-from bridges._policy.slabs import SMALLEST_SHARE
+from bridges._pool.options import SourceKind
+from bridges._pool.pool import Pool
+from bridges._pool.slabs import SMALLEST_SHARE
+from bridges._pool.source import Region, Source, Terms, Usage
 from bridges.errors import StateError
 
 __all__ = ["RmmNumbaManager", "RmmPool"]
@@ -23,7 +24,7 @@ _lost: list[Any] = []  # Users' resources whose memory went with a reset of the 
 
 
 class RmmPool(Pool):
-    """Takes `DeviceBuffer`s from `resource`.
+    """Takes blocks from `resource`.
 
     By default that is RMM's current resource if the user has set one, and otherwise a pool that
     starts small. A given pool resource serves the device that is current now.
@@ -79,6 +80,8 @@ class _RmmSource(Source):
         self._resource: Any = None
         self._base = 0  # The adaptor's top counters, whose peak can be restarted, count from here.
         self._largest = 0  # Of our requests. The pool has a slab at least that large.
+        wrap = self._rmm.pylibrmm.stream.Stream
+        self._streams = {True: wrap(Stream(LEGACY)), False: wrap(gpus[device].stream)}
         self._build()
 
     def rmm_resource(self) -> Any:
@@ -88,18 +91,19 @@ class _RmmSource(Source):
     def bytes_through_rmm(self) -> int:
         return self.usage().used or 0
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
-        rmm = self._rmm
+    def take(self, nbytes: int, on_legacy: bool) -> Region:
+        resource = self._resource
         try:
-            buffer = rmm.DeviceBuffer(
-                size=nbytes, stream=rmm.pylibrmm.stream.Stream(stream), mr=self._resource
-            )
+            ptr = resource.allocate(nbytes, self._streams[on_legacy])
         except MemoryError as error:
             if "CUDA error" in str(error) and "out_of_memory" not in str(error):
                 raise StateError(f"RMM could not allocate: {error}") from None
             raise
         self._largest = max(self._largest, nbytes)
-        return Region(self, buffer.ptr, nbytes, buffer)
+        return Region(self, ptr, nbytes, resource, early=True)
+
+    def give(self, region: Region, on_legacy: bool) -> None:
+        region.handle.deallocate(region.ptr, region.size, self._streams[on_legacy])
 
     def has_room(self, nbytes: int, idle_bytes: int) -> bool:
         """Only an empty pool of our own can give its slabs back, so only there does this matter."""
@@ -114,6 +118,9 @@ class _RmmSource(Source):
         reserved, used, *_ = self.usage()
         if self._adopted is None and reserved and not used:
             if self._client.can_change_resource(self.device):
+                # The old pool waits for the device as it goes, and keeps the GIL meanwhile. A
+                # stream callback that is written in Python could then never run.
+                gpus[self.device].wait_for_all()
                 self._build()
 
     def usage(self) -> Usage:

@@ -7,9 +7,9 @@ from bridges._clients import session
 from bridges._clients.plugin import InstallingManager
 from bridges._clients.torch import backend
 from bridges._clients.torch.client import TorchClient
-from bridges._policy.client import clients
-from bridges._policy.options import SourceKind
-from bridges._policy.pool import Pool, state_of
+from bridges._pool.client import clients
+from bridges._pool.options import SourceKind
+from bridges._pool.pool import Pool, state_of
 from bridges.driver_pool import DRIVER
 from bridges.errors import StateError
 

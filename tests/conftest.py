@@ -105,14 +105,16 @@ def _clean_slate(_libraries):
     import rmm
 
     import bridges
-    from bridges._cuda.context import gpus
+    from bridges._pool.streams import streams_of
     from tests import support
 
     yield
     if support.FAKE:
         driver = _fake_driver()
         driver.failure, driver.version = None, 13000
-        driver.captures.clear()
+        for stream in list(driver.captures):
+            driver.captures.pop(stream)
+            streams_of[0].end_capture_on(stream)
         driver.finish()
         driver.select(0)
     bridges.uninstall()
@@ -124,9 +126,9 @@ def _clean_slate(_libraries):
     default.free_all_blocks()
     rmm.reinitialize()
     if support.FAKE:
-        # After a test with stream safety off, the next one would count a fence that is not its own.
-        for gpu in gpus.values():
-            gpu.freed_unfenced.clear()
+        # After a test with stream safety off, the next one would count a wait that is not its own.
+        for streams in streams_of.values():
+            streams.has_unsafe_frees = False
         misuses, driver.misuses = driver.misuses, []
         assert not misuses
 

@@ -1,11 +1,13 @@
 """Eight threads allocate, fill, check and free under a tight limit. Run by `python dev.py soak`."""
 
 import argparse
+import contextlib
 import gc
 import random
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -17,14 +19,9 @@ from tests.support import KIB, MIB, POOLS, address, allocate, numba_cuda
 
 THREADS, LIMIT, HOLD_LIMIT = 8, 256 * MIB, 8 * MIB
 LIBRARIES = "numba", "helper", "cupy", "rmm", "cuda.core"
-KERNELS = """
-extern "C" __global__ void fill(unsigned *words, long long count, unsigned value) {
+FILL = """extern "C" __global__ void fill(unsigned char *bytes, long long count, int value) {
     for (long long i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256)
-        words[i] = value;
-}
-extern "C" __global__ void check(unsigned *words, long long count, unsigned value, int *wrong) {
-    for (long long i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256)
-        if (words[i] != value) atomicAdd(wrong, 1);
+        bytes[i] = value;
 }"""
 
 
@@ -44,30 +41,43 @@ class Soak:
         import cupy
         import rmm
 
+        warnings.filterwarnings("ignore", ".*Grid size")
         rmm.set_logging_level(rmm.level_enum.off)  # it logs each refusal, and there are many
         self.cupy, self.cuda = cupy, numba_cuda()
         self.pool = bridges.install(name, limit=LIMIT, hold_limit=HOLD_LIMIT, stream_safe=safe)
-        module = cupy.RawModule(code=KERNELS)
-        self.fill, self.check = map(module.get_function, ("fill", "check"))
+        cuda = self.cuda
+
+        @cuda.jit
+        def fill(values, value):
+            for index in range(cuda.grid(1), values.size, cuda.gridsize(1)):
+                values[index] = value
+
+        @cuda.jit
+        def check(values, value, wrong):
+            for index in range(cuda.grid(1), values.size, cuda.gridsize(1)):
+                if values[index] != value:
+                    cuda.atomic.add(wrong, 0, 1)
+
+        self.fill, self.check, self.raw_fill = fill, check, cupy.RawKernel(FILL, "fill")
         self.wrong = self.cuda.mapped_array(1, np.uint32)  # outside the pool
         self.wrong[0] = 0
         self.streams = [cupy.cuda.Stream(non_blocking=index % 2) for index in range(THREADS)]
         self.streams.append(cupy.cuda.Stream.null)
+        self.numbas = {stream: cuda.external_stream(stream.ptr) for stream in self.streams}
         self.live, self.refusals = [], []
         self.pool.on_out_of_memory(lambda nbytes: self.retire())
         gc.freeze()  # recovery collects garbage, and would spend its time on the libraries
 
-    def launch(self, kernel, array, nbytes, value, stream, *more):
-        arguments = np.uint64(address(array)), np.int64(nbytes // 4), np.uint32(value), *more
-        kernel((min(64, nbytes // 4096 + 1),), (256,), arguments, stream=stream)
+    def launch(self, kernel, view, stream, *arguments):
+        kernel[min(256, view.size // 4096 + 1), 256, self.numbas[stream]](view, *arguments)
 
     def retire(self):
         """Queue the check of the oldest array, and drop it with that still to run."""
         try:
-            entry = self.live.pop(0)
+            _array, view, stream, value = self.live.pop(0)
         except IndexError:
             return False
-        self.launch(self.check, *entry, np.uint64(self.wrong.gpu_data.device_pointer_value))
+        self.launch(self.check, view, stream, value, self.wrong)
         return True
 
     def work(self, seed, count):
@@ -80,16 +90,23 @@ class Soak:
                 rng.choice(self.streams),
             )
             try:
-                array = allocate(library, nbytes)
+                with rng.choice(self.streams) if library == "cupy" else contextlib.nullcontext():
+                    array = view = allocate(library, nbytes)
             except MemoryError:
                 self.refusals.append(threading.get_ident())
                 continue
-            if library == "rmm":
-                array = bridges.to_numba(array, stream=stream)
-            made, value = made + 1, rng.getrandbits(32)
-            self.launch(self.fill, array, nbytes, value, stream)
-            self.live.append((array, nbytes, value, stream))
-            del array
+            if library == "cuda.core":
+                view = bridges.device_array_from_ptr(address(array), nbytes, "u1")
+            elif library in ("rmm", "cupy"):
+                view = bridges.to_numba(array, stream=stream)
+            made, value = made + 1, rng.getrandbits(8)
+            if library == "helper":  # Its address leaves, for a kernel that we do not see.
+                arguments = np.uint64(address(array)), np.int64(nbytes), np.int32(value)
+                self.raw_fill((min(256, nbytes // 4096 + 1),), (256,), arguments, stream=stream)
+            else:
+                self.launch(self.fill, view, stream, value)
+            self.live.append((array, view, stream, value))
+            del array, view
             if len(self.live) > 100:
                 self.retire()
 

@@ -1,5 +1,6 @@
 """What tests on either driver share. `BRIDGES_TEST_DRIVER` says which one a process is on."""
 
+import functools
 import importlib
 import os
 import re
@@ -11,15 +12,16 @@ from pathlib import Path
 import numpy as np
 
 import bridges
-from bridges._engine import engine
-from bridges._policy.pool import state_of
+from bridges._interop.pointers import address_of
+from bridges._pool import device
+from bridges._pool.pool import state_of
 
 ROOT = Path(__file__).parent.parent
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 POOLS = ("cupy", "rmm", "torch", "driver", "direct")
 CACHING_POOLS = POOLS[:-1]
 FAKE = os.environ.get("BRIDGES_TEST_DRIVER") == "fake"
-COMPILED = not engine.__file__.endswith(".py")
+COMPILED = not device.__file__.endswith(".py")
 MLIR = os.environ.get("BRIDGES_TEST_NUMBA") == "mlir"
 NUMBA = "numba-cuda-mlir" if MLIR else "numba"
 IMPORT_CUDA = "from numba_cuda_mlir import cuda" if MLIR else "from numba import cuda"
@@ -86,8 +88,8 @@ class Exporter:
         self.__cuda_array_interface__ = interface | extra
 
 
-def engine_of(pool, device=0):
-    return state_of(pool).on(device).engine
+def on_device(pool, number=0):
+    return state_of(pool).on(number)
 
 
 def address(thing):
@@ -98,6 +100,11 @@ def address(thing):
     if hasattr(thing, "handle"):
         return int(thing.handle)
     return getattr(thing, "data", thing).ptr
+
+
+def peek(thing):
+    """Its address, read in a way that does not count as the address leaving a Numba array."""
+    return address_of(thing) if hasattr(thing, "gpu_data") else address(thing)
 
 
 def fill(thing, value, nbytes):
@@ -112,10 +119,26 @@ def contents(thing, nbytes):
 
 
 def churn(pool, fake):
-    """A little of everything that the engine does, with a check that nothing is reused early."""
+    """A little of everything that a pool does, with a check that nothing is reused early."""
     for nbytes in (KIB, 64 * KIB, 64 * KIB, 2 * MIB, 64 * KIB):
         block = pool.allocate(nbytes)
         assert not fake.races(block.ptr, nbytes)
         fake.run(block.ptr, nbytes, fake.new_stream(non_blocking=True))
         block.release()
     pool.trim()
+
+
+def launch(fake, array, stream=0):
+    """Pass `array` to a Numba kernel on the fake driver, and return that kernel's work."""
+    cuda, ptr = numba_cuda(), peek(array)
+    _kernel()[1, 1, cuda.external_stream(stream) if stream else 0](array)
+    work = fake.work[-1]
+    work.ptr, work.nbytes = ptr, getattr(array, "nbytes", None) or array.size
+    return work
+
+
+@functools.cache
+def _kernel():
+    kernel = numba_cuda().jit(lambda values: None)
+    kernel.compile("(u1[::1],)")  # Compiling at a launch would leave its argument in a cycle.
+    return kernel

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bridges
-from tests.support import MIB, Exporter, address, allocate
+from bridges._pool import borrowed
+from tests.support import MIB, Exporter, address, allocate, launch
 
 pytestmark = pytest.mark.fake
 WAYS = {
@@ -92,31 +93,27 @@ def test_with_safety_off_nothing_is_kept(fake, cuda, kernel, kind, way):
     use(fake, cuda, kernel, WAYS[way](cuda, array))
     del array
     gc.collect()
-    assert not is_taken() and not fake.calls["cuCtxRecordEvent"]
+    assert not is_taken()
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", ["cupy", "exporter"])
-def test_what_the_program_still_holds_costs_no_fence(fake, cuda, kernel, kind, way):
-    array, is_taken = foreign(kind, 32 * MIB)
+def test_what_the_program_still_holds_is_borrowed_only_once(fake, cuda, kernel, way):
+    array, _ = foreign("cupy", 32 * MIB)
     bridges.install("driver", hold_limit="16MiB")
-    fake.calls.clear()
     for _ in range(100):
-        running = use(fake, cuda, kernel, WAYS[way](cuda, array[1:] if kind == "cupy" else array))
-    assert not fake.calls["cuCtxRecordEvent"] and not fake.calls["cuCtxWaitEvent"]
-    del array
-    gc.collect()
-    allocate("numba", 8)
-    assert not is_taken() and all(work.barred for work in running)
+        use(fake, cuda, kernel, WAYS[way](cuda, array[1:]))
+    assert not borrowed.loans.on(0).held.count() and not fake.host_waits
 
 
-def test_a_dropped_cupy_array_is_noticed_at_once(fake, cuda, kernel):
+@pytest.mark.parametrize("stream", ["default", "side"])
+def test_a_dropped_cupy_array_goes_at_once_if_its_kernel_has_ended(fake, cuda, kernel, stream):
     array, is_taken = foreign("cupy", 32 * MIB)
-    bridges.install("driver", hold_limit="16MiB")
-    use(fake, cuda, kernel, allocate("cupy", 8))  # Compiling leaves its arguments in a cycle.
-    running = use(fake, cuda, kernel, array)
+    bridges.install("driver")
+    handle = 0 if stream == "default" else fake.new_stream(non_blocking=True)
+    fake.finish([launch(fake, array, handle)])
+    fake.run(0, 0, handle)
     del array
-    assert not is_taken() and all(work.barred for work in running)
+    assert not is_taken()
 
 
 @pytest.mark.parametrize("ending", [bridges.trim, bridges.uninstall])
@@ -128,7 +125,18 @@ def test_trim_and_uninstall_let_go_of_what_was_still_held(fake, cuda, kernel, ki
     ending()
     del array
     gc.collect()
-    assert not is_taken() and all(work.done or work.barred for work in running)
+    assert not is_taken() and all(work.done for work in running)
+
+
+def test_a_wrapper_in_a_reference_cycle_is_collected(fake, cuda, kernel):
+    array, is_taken = foreign("exporter")
+    array.itself = array
+    bridges.install("driver")
+    fake.finish(use(fake, cuda, kernel, array))
+    del array
+    bridges.snapshot()
+    gc.collect()
+    assert not is_taken()
 
 
 def test_an_array_that_refers_to_its_own_view_is_collected():
@@ -169,7 +177,7 @@ def test_pytorch_is_told_of_a_stream_that_follows_the_users(fake, cuda, kernel, 
     storage = weakref.ref(tensor.untyped_storage())
     del tensor
     gc.collect()
-    assert storage() is None and not fake.calls["cuCtxRecordEvent"]
+    assert storage() is None
 
 
 def test_as_cuda_array_returns_and_waits_as_numbas_own_does(fake, cuda):

@@ -8,7 +8,7 @@ import pytest
 
 import bridges
 from tests.races import delay
-from tests.support import GIB, MIB, script
+from tests.support import GIB, MIB, MLIR, script
 
 pytestmark = pytest.mark.gpu
 WAYS = {"bare": lambda cuda, x: x, "as_cuda_array": lambda cuda, x: cuda.as_cuda_array(x)[1:]}
@@ -209,3 +209,64 @@ def test_to_torch_is_ordered_keeps_its_array_and_makes_no_chain(cuda, torch):
     assert bridges.snapshot().live_bytes == 0
     with pytest.raises(TypeError, match="no dtype"):
         bridges.to_torch(cuda.device_array(2, "M8[s]"))
+
+
+def test_a_pinned_tensor_dropped_under_a_kernel_or_a_copy_keeps_its_values(cuda, torch):
+    @cuda.jit
+    def read(out, values):
+        out[0] = values[0]
+
+    bridges.install()
+    loose, out = cupy.cuda.Stream(non_blocking=True), cuda.device_array(1 << 16, "f4")
+    stream = cuda.external_stream(loose.ptr)
+    ways = [lambda tensor: out.copy_to_device(tensor.numpy(), stream)]
+    ways += [lambda tensor: read[1, 1, stream](out, tensor)] * (
+        not MLIR
+    )  # That refuses the tensor.
+    for value, use in enumerate(ways * 3):
+        tensor = torch.full((1 << 16,), float(value), pin_memory=True)
+        delay(loose, 30_000_000)
+        use(tensor)
+        del tensor
+        others = [torch.full((1 << 16,), -1.0, pin_memory=True) for _ in range(4)]
+        loose.synchronize()
+        assert out[0] == value and others
+
+
+@pytest.mark.mlir
+def test_a_kernel_of_numba_cuda_mlir_waits_for_pytorchs_stream():
+    script("""
+        import bridges, cupy, torch
+        from numba_cuda_mlir import cuda
+        bridges.install()
+
+        @cuda.jit
+        def read(out, values):
+            out[0] = values[0]
+
+        out, loose = cuda.device_array(1, "f4"), cupy.cuda.Stream(non_blocking=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.zeros(1, device="cuda")
+            for value in (1, 2, 3):
+                torch.cuda._sleep(50_000_000)
+                read[1, 1, cuda.external_stream(loose.ptr)](out, x.fill_(value))
+                loose.synchronize()
+                assert out[0] == value
+    """)
+
+
+def test_a_python_stream_callback_can_run_while_memory_goes_back():
+    script("""
+        import faulthandler, threading, bridges, cupy
+        from tests.races import delay
+        from tests.support import MIB, POOLS, allocate
+        faulthandler.dump_traceback_later(60, exit=True)
+        stream = cupy.cuda.Stream(non_blocking=True)
+        for name in POOLS:
+            bridges.install(name)
+            allocate("numba", 64 * MIB)
+            delay(stream, 50_000_000)
+            stream.launch_host_func(threading.Event.set, ran := threading.Event())
+            bridges.trim()
+            assert ran.wait(10) and bridges.snapshot().reserved_bytes == 0
+    """)

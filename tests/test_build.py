@@ -18,5 +18,5 @@ def test_without_a_compiler_the_wheel_is_built_and_holds_no_compiled_module(tmp_
     assert done.returncode == 0 and "will run interpreted" in done.stderr, done.stderr
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert "bridges/_engine/engine.py" in names and "bridges/_lock.py" in names
+    assert "bridges/_pool/device.py" in names and "bridges/_lock.py" in names
     assert not [name for name in names if name.endswith(".so")]

@@ -11,8 +11,8 @@ import pytest
 import rmm
 
 import bridges
-from bridges._policy import card
-from tests.support import MIB, NUMBA, allocate, engine_of, script
+from bridges._pool import card
+from tests.support import MIB, NUMBA, allocate, on_device, script
 
 SIZE = 64 * MIB
 
@@ -61,7 +61,7 @@ def test_freed_memory_moves_from_live_to_held_to_idle(fake, caching_pool):
     before = parts()
     del array
     assert moved(before) == {"live: numba": -4 * MIB, "held": 4 * MIB}
-    engine_of(caching_pool).drain()
+    on_device(caching_pool).drain()
     assert moved(before) == {"live: numba": -4 * MIB, "idle in the pool": 4 * MIB}
 
 

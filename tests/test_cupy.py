@@ -9,8 +9,7 @@ import pytest
 import bridges
 from bridges._clients import patches
 from bridges._cuda import memory
-from bridges._cuda.context import gpus
-from tests.support import MIB, POOLS, address, allocate, engine_of, script
+from tests.support import MIB, POOLS, address, allocate, on_device, script
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -137,22 +136,6 @@ def test_a_captures_temporaries_stay_out_of_reuse_until_its_graph_is_gone(pool):
     assert any(bridges.trim() is not None and not bridges.snapshot().held_bytes for _ in range(500))
 
 
-@pytest.mark.parametrize("forks", [True, False])
-def test_a_temporary_that_a_forked_capture_used_is_not_reused_in_it(fake, forks):
-    bridges.install("cupy")
-    main, side = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
-    with main:
-        main.begin_capture()
-        ptr = address(temporary := allocate("cupy", MIB))
-        fake.run(ptr, MIB, main.ptr)
-        if forks:
-            gpus[0].link(main.ptr, side.ptr)
-        fake.run(ptr, MIB, side.ptr if forks else main.ptr)
-        del temporary
-        assert (address(allocate("cupy", MIB)) != ptr) == forks
-        main.end_capture()
-
-
 @pytest.mark.gpu
 def test_a_cupy_graph_that_forks_replays_rightly(pool):
     from tests.races import delay
@@ -238,13 +221,12 @@ def test_per_thread_default_streams_share_too():
 
 
 def test_tiny_regions_stay_ready_through_large_requests():
-    held = engine_of(bridges.install("cupy", hold_limit="16MiB")).held
-    small = [allocate("cupy", nbytes) for nbytes in (1000, MIB)]
+    held = on_device(bridges.install("cupy", hold_limit="16MiB")).held
+    small = [allocate("numba", nbytes) for nbytes in (1000, MIB)]
     del small
-    for nbytes in range(4 * MIB, 12 * MIB, MIB):
+    for nbytes in range(5 * MIB, 12 * MIB, MIB):
         allocate("cupy", nbytes)
-        gpus[0].synchronize()
-    assert [region.nbytes for region in held.regions() if region.nbytes <= MIB] == [1000]
+    assert [region.nbytes for region in held.regions()] == [1000]
 
 
 @pytest.mark.gpu

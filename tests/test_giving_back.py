@@ -99,13 +99,13 @@ def test_idle_memory_goes_back_by_itself_and_so_does_what_is_freed_later(caching
 @pytest.fixture
 def let_time_pass(monkeypatch):
     """A function that moves the thread's clock on by 6 ms, and waits until it has looked."""
-    from bridges._policy import release
+    from bridges._pool import release
 
     clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
     looks = threading.Semaphore(0)
     monkeypatch.setattr(release, "time", clock)
-    look = release.Releaser._look
-    monkeypatch.setattr(release.Releaser, "_look", lambda *a: (look(*a), looks.release()))
+    look = release._look
+    monkeypatch.setattr(release, "_look", lambda *a: (look(*a), looks.release()))
 
     def step():
         with release.lock:

@@ -198,16 +198,19 @@ def test_a_graph_builder_needs_no_defer_cleanup(pool, cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("deferred", [True, False])
-def test_a_capture_through_the_bare_driver_needs_defer_cleanup(cuda, deferred):
+@pytest.mark.parametrize("mode", [0, 1, 2])
+def test_a_bare_capture_replays_without_touching_later_arrays(pool, mode):
     from cuda.bindings import driver
 
-    def capture_with_a_drop():
-        array, stream = allocate("numba", MIB), cupy.cuda.Stream(non_blocking=True)
-        driver.cuStreamBeginCapture(stream.ptr, driver.CUstreamCaptureMode(2))
-        del array
-        return driver.cuStreamEndCapture(stream.ptr)[0]
-
-    bridges.install("cupy", hold_limit=0)
-    with cuda.defer_cleanup() if deferred else pytest.warns(RuntimeWarning, match="defer_cleanup"):
-        assert bool(capture_with_a_drop()) != deferred
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.ones(N, np.float32)
+        x * 2 + 1
+        driver.cuStreamBeginCapture(stream.ptr, driver.CUstreamCaptureMode(mode))
+        y = x * 2 + 1
+        status, graph = driver.cuStreamEndCapture(stream.ptr)
+        assert not status
+        later = [cupy.full(N, 7, np.float32) for _ in range(8)]
+        executable = driver.cuGraphInstantiate(graph, 0)[1]
+        driver.cuGraphLaunch(executable, stream.ptr)
+        assert (y == 3).all() and all((array == 7).all() for array in later)
+    driver.cuGraphExecDestroy(executable), driver.cuGraphDestroy(graph)

@@ -11,7 +11,7 @@ import cupy
 import pytest
 
 import bridges
-from tests.support import KIB, LIBRARIES, MIB, POOLS, allocate, churn, script
+from tests.support import KIB, LIBRARIES, MIB, POOLS, address, allocate, churn, script
 
 
 @pytest.fixture(autouse=True)
@@ -94,8 +94,10 @@ def test_what_a_handler_raises_inside_a_free_is_raised_once_after_it(fake, libra
 
     bridges.install("cupy", hold_limit="1MiB")
     array, before = allocate(library, 2 * MIB), signal.signal(signal.SIGINT, handler)
+    with cupy.cuda.Stream(non_blocking=True):
+        address(array)  # Now the free has a stream to ask, or to wait for.
     try:
-        signal_at(fake, "cuCtxRecordEvent")
+        signal_at(fake, "cuThreadExchangeStreamCaptureMode")
         with pytest.raises(error) as caught:
             del array
             run_some_python()

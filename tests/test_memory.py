@@ -8,7 +8,7 @@ import pytest
 
 import bridges
 from bridges import memory
-from bridges._policy.pinned import CACHE_BYTES, pinned
+from bridges._pool.pinned import CACHE_BYTES, pinned
 from tests.support import MIB, address, allocate, contents
 
 
@@ -141,13 +141,12 @@ def test_no_stream_means_cupys_current_one():
 
 def test_pinned_arrays_are_reused_and_the_cache_is_bounded(pool, cuda):
     seen = set()
-    for _ in range(30):
+    for _ in range(60):
         seen.add(cuda.pinned_array(MIB * 16, np.uint8).ctypes.data)
-        cuda.synchronize()
-    assert len(seen) <= 5
-    for step in range(1, 16):
-        cuda.pinned_array(step * 4 * MIB, np.uint8)
-        assert pinned.on(0).usage().reserved <= CACHE_BYTES + 64 * MIB
+    assert len(seen) <= CACHE_BYTES // (16 * MIB)
+    for step in range(1, 40):
+        cuda.pinned_array(step * MIB // 2, np.uint8)
+        assert pinned.on(0).usage().reserved <= 2 * CACHE_BYTES + 20 * MIB
     bridges.trim()
     assert pinned.on(0).usage().reserved == 0
 
@@ -157,7 +156,7 @@ def test_pinned_memory_waits_for_a_finished_fence(fake, nbytes):
     bridges.install("cupy")
     for _ in range(300):
         ptr = memory.malloc_host(nbytes)
-        assert not fake.races(ptr, nbytes, on_host=True)
+        assert not fake.races(ptr, nbytes)
         fake.run(ptr, nbytes, fake.new_stream(non_blocking=True))
         memory.free_host(ptr)
 

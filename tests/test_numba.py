@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bridges
-from tests.support import MIB, POOLS, address, allocate, engine_of, script
+from tests.support import MIB, POOLS, address, allocate, on_device, script
 
 
 @pytest.mark.parametrize("name", [name for name in POOLS if name != "torch"])
@@ -205,7 +205,7 @@ def test_numpy_arguments_of_a_kernel_come_from_the_pool(pool, cuda):
 
 def test_an_arrays_memory_size_is_not_its_slabs(caching_pool, cuda):
     allocate("numba", 2 * MIB)
-    engine_of(caching_pool).drain()
+    on_device(caching_pool).drain()
     array = cuda.device_array(100)[10:]
     assert cuda.cudadrv.driver.device_memory_size(array) == 720
 

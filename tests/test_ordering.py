@@ -1,11 +1,15 @@
 """A kernel or a view waits for its array's producer, whatever is being captured."""
 
 import contextlib
+from types import SimpleNamespace
 
 import cupy
 import pytest
 
 import bridges
+from bridges._clients.numba.launches import Launches
+from bridges._interop import packages
+from bridges._interop.numba_arrays import arrays_of
 from tests.support import address, allocate
 
 pytestmark = pytest.mark.fake
@@ -51,3 +55,34 @@ def test_the_default_stream_is_refused_for_an_array_that_a_graph_writes(kernel):
     with capturing(non_blocking=True) as stream, stream:
         with pytest.raises(bridges.BridgesError, match="outside that graph"):
             bridges.to_numba(allocate("cupy", 8))
+
+
+def test_a_launch_of_numba_cuda_mlir_waits_for_pytorchs_stream(fake):
+    """Its launcher needs a GPU, so this calls what we put around it."""
+    import torch
+
+    launches = Launches(arrays_of(packages.preferred()))
+    launch, handle = launches.for_mlir(lambda *_: None), fake.new_stream(non_blocking=True)
+    with torch.cuda.stream(producer := torch.cuda.Stream()):
+        tensor = allocate("torch", 8)
+        written = fake.run(address(tensor), 8, producer.cuda_stream)
+        launch(SimpleNamespace(_launch_stream=handle, _extensions=[]), tensor)
+    assert written in fake.on_stream(handle)
+
+
+def test_a_view_on_the_default_stream_is_ordered_while_a_blocking_stream_captures(fake):
+    bridges.install()
+    with cupy.cuda.Stream(non_blocking=True) as producer:
+        array = allocate("cupy", 8)
+        written = fake.run(address(array), 8, producer.ptr)
+        with capturing(non_blocking=False):
+            bridges.to_numba(array)
+    assert written.done
+
+
+def test_a_second_stream_joins_the_capture_that_writes_its_array(fake):
+    bridges.install()
+    other = fake.new_stream(non_blocking=True)
+    with capturing(non_blocking=True) as stream, stream:
+        bridges.to_numba(allocate("cupy", 8), stream=other)
+        assert fake.captures[other] == fake.captures[stream.ptr]

@@ -29,7 +29,7 @@ AFTER_A_CHANGE = """
     [
         ("rmm", "rmm", "del module.rmm._initialize", "rmm.reinitialize()"),
         ("rmm", "rmm", "module.rmm._initialize = 3", "rmm.reinitialize()"),
-        ("cupy", "cupy", "del module.cuda.stream._BaseStream", "defer_cleanup()"),
+        ("cupy", "cupy", "del module.cuda.stream._BaseStream", "current streams"),
         ("numba", "numba.cuda", "del module.cudadrv.driver.Device.reset", "cuda.close()"),
         ("numba", "numba.cuda", "del module.dispatcher._LAUNCH_CONFIG_KW", "faster launches"),
         ("numba", "numba.cuda", "import numba_cuda as n; n.__version__ = '0.31.0'", "0.31.0"),

@@ -168,10 +168,10 @@ def test_a_device_that_does_not_exist_is_refused(pool):
 
 def test_varied_sizes_reuse_blocks_and_still_count_exactly(caching_pool, cuda):
     for _ in range(300):
-        allocate("numba", 10_000)
+        address(allocate("numba", 10_000))
     cuda.synchronize()
     reserved = bridges.snapshot().reserved_bytes
-    arrays = [allocate("cupy", 9_000 + index) for index in range(20)]
+    arrays = [allocate("numba", 9_000 + index) for index in range(20)]
     now = bridges.snapshot()
     assert (now.live_bytes, now.reserved_bytes) == (sum(array.size for array in arrays), reserved)
 

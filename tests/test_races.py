@@ -9,9 +9,20 @@ import pytest
 
 import bridges
 from tests.races import delay
+from tests.rule.kit import Flag
 from tests.support import MIB, POOLS, allocate, run
 
 pytestmark = pytest.mark.gpu
+OTHER_KINDS = [
+    "a current stream",
+    "a third thread",
+    "per-thread",
+    "a destroyed stream",
+    "a raw address",
+    "a tensor of Numba's array",
+    "a tensor of CuPy's array",
+    "a backward pass",
+]
 
 
 @pytest.mark.alone
@@ -29,20 +40,22 @@ def test_the_race_matrix(name, record_property):
     cells += [("torch", "numba"), ("numba", "torch"), ("torch natively", "numba")] * (
         name in ("driver", "torch")
     )
-    for (frees, allocates), size in itertools.product(cells, ["small", "large"]):
-        assert f"{frees} > {allocates}, {size}" in unsafe["wrong"], (
-            "the matrix cannot see this race"
-        )
+    kinds = [f"{frees} > {allocates}" for frees, allocates in cells] + OTHER_KINDS * bool(sharing)
+    expected = {f"{kind}, {size}" for kind in kinds for size in ("small", "large")}
+    assert not expected - set(unsafe["wrong"]), "the trials cannot see these races"
 
 
+@pytest.mark.parametrize("library", ["numba", "cupy"])
 @pytest.mark.parametrize("nbytes", [MIB, 32 * MIB])
-def test_a_drop_does_not_wait_for_the_kernel(caching_pool, nbytes):
+def test_a_drop_does_not_wait_for_its_kernel(caching_pool, cuda, library, nbytes):
     bridges.install(hold_limit="16MiB")
-    array, stream = allocate("numba", nbytes), cupy.cuda.Stream(non_blocking=True)
-    delay(stream, 300_000_000)
+    array, stream = allocate(library, nbytes), cupy.cuda.Stream(non_blocking=True)
+    launch = cuda.jit(lambda values: None)[1, 1, cuda.external_stream(stream.ptr)]
+    launch(allocate(library, 8))
+    gate = Flag(stream.ptr)
+    launch(array)
     del array
-    assert not stream.done
-    stream.synchronize()
+    assert gate.set()
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -10,7 +10,7 @@ import bridges
 from bridges import memory
 from bridges._cuda import graphs
 from bridges._cuda.memory import Location
-from bridges._policy import bounds
+from bridges._pool import bounds
 from tests.support import KIB, MIB, POOLS, allocate
 
 

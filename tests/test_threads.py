@@ -19,8 +19,8 @@ from tests.support import (
     allocate,
     churn,
     contents,
-    engine_of,
     fill,
+    on_device,
     script,
 )
 
@@ -83,7 +83,7 @@ def test_a_release_does_not_wait_for_the_lock(caching_pool):
         thread.join(30)
         assert not thread.is_alive()
 
-    engine_of(caching_pool).locked(release_in_another_thread)
+    on_device(caching_pool).locked(release_in_another_thread)
     assert not caching_pool.allocations, "the lock's holder did not empty the queue"
 
 
@@ -136,7 +136,7 @@ def test_finalizers_may_run_in_the_middle_of_anything(pool, fake, also_allocate)
 
 
 def test_a_finalizer_may_allocate_while_its_thread_holds_the_lock(pool):
-    blocks = engine_of(pool).locked(lambda: [pool.allocate(KIB), pool.allocate(KIB)])
+    blocks = on_device(pool).locked(lambda: [pool.allocate(KIB), pool.allocate(KIB)])
     assert sorted(pool.allocations) == sorted(block.ptr for block in blocks)
     for block in blocks:
         block.release()

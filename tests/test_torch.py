@@ -5,7 +5,7 @@ import pytest
 import rmm
 
 import bridges
-from tests.support import FAKE, MIB, NUMBA, address, allocate, contents, fill, script
+from tests.support import FAKE, MIB, NUMBA, address, allocate, contents, fill, launch, script
 
 START = """
     import pytest, bridges, cupy
@@ -64,20 +64,18 @@ def test_a_tensor_and_an_array_reuse_each_others_memory(torch, cuda, first):
     assert torch.cuda.memory_reserved() == reserved >= 200 * MIB
 
 
-def test_a_freed_tensor_is_ready_on_every_stream(fake):
+@pytest.mark.parametrize("is_done", [True, False])
+def test_a_numba_array_takes_a_freed_tensors_memory_only_when_that_is_finished(fake, is_done):
     bridges.install()
-    allocate("numba", MIB)
     ptr = address(allocate("torch", 100 * MIB))
-    fake.run(ptr, 100 * MIB)
-    assert address(allocate("numba", 100 * MIB)) == ptr and not fake.races(ptr, 100 * MIB)
+    fake.finish([fake.run(ptr, 100 * MIB)][:is_done])
+    assert (address(allocate("numba", 100 * MIB)) == ptr) == is_done
 
 
 def test_a_freed_array_is_safe_from_the_next_tensor(fake):
     bridges.install(hold_limit="16MiB")
-    ptr = address(array := allocate("numba", 100 * MIB))
-    fake.run(ptr, 100 * MIB, fake.new_stream(non_blocking=True))
-    del array
-    assert address(allocate("torch", 100 * MIB)) == ptr and not fake.races(ptr, 100 * MIB)
+    ptr = launch(fake, allocate("cupy", 100 * MIB), fake.new_stream(non_blocking=True)).ptr
+    assert address(allocate("torch", 100 * MIB)) != ptr
 
 
 def test_tensors_count_in_no_limit_and_no_figure():
@@ -250,7 +248,7 @@ def test_an_array_from_before_pytorch_started_goes_back_to_the_card_as_it_is_fre
 
 def test_emptying_pytorchs_cache_also_gives_up_what_we_hold(torch):
     bridges.install()
-    allocate("cupy", 4 * MIB)
+    address(allocate("numba", 4 * MIB))
     assert bridges.snapshot().held_bytes == 4 * MIB
     torch.cuda.empty_cache()
     assert bridges.snapshot().held_bytes == 0

@@ -72,18 +72,23 @@ def test_every_view_keeps_the_block(pool, library, convert):
 @pytest.mark.parametrize("installed", [True, False])
 @pytest.mark.parametrize("convert", [bridges.to_numba, bridges.to_cupy])
 def test_a_foreign_owner_is_kept_until_a_fence_has_passed(fake, convert, installed):
-    foreign = Exporter(allocate("rmm", 8))
+    def new_foreign():
+        return Exporter(theirs.malloc(8))
+
+    theirs = cupy.cuda.MemoryPool()
+    foreign = new_foreign()
     if installed:
         bridges.install("cupy")
+        allocate("numba", 8)
     owner, piece = weakref.ref(foreign), convert(foreign)[2:]
-    work = fake.run(address(foreign.source), 8, fake.new_stream(non_blocking=True))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        work = fake.run(address(piece), 8, stream.ptr)
     del foreign, piece
-    for _ in range(200):
-        convert(Exporter(allocate("rmm", 8)))
+    convert(new_foreign())
     assert owner() is not None and not work.done
     fake.finish()
-    for _ in range(200):
-        convert(Exporter(allocate("rmm", 8)))
+    for _ in range(600):
+        allocate("numba", 8) if installed else convert(new_foreign())
     assert owner() is None
 
 

@@ -5,9 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from bridges._engine.blocks import Owner, own
-from bridges._interrupts import is_interrupt, raise_later
-from bridges._policy.allocator import Allocator, Allocators
+from bridges._cuda.streams import LEGACY, handle_of
+from bridges._interrupts import absorb, is_interrupt, raise_later
+from bridges._pool.allocate import allocate
+from bridges._pool.block import Block, Owner, own
+from bridges._pool.device import DevicePool
+from bridges._pool.source import ANYWHERE
+from bridges._pool.state import PoolState
+from bridges._pool.uses import expose, move_home
 from bridges.errors import StateError
 
 
@@ -19,8 +24,9 @@ class ByAddress:
     operation on a dict or a list, and an address is not handed out again until it has left here.
     """
 
-    def __init__(self, allocators: Allocators, device: int, library: str) -> None:
-        self._allocators = weakref.ref(allocators)
+    def __init__(self, pool: PoolState, device: int, library: str, zero: int = LEGACY) -> None:
+        self._pool = weakref.ref(pool)
+        self._zero = zero  # The stream that this library means by the handle 0.
         self._device = device
         self._library = library
         self._owners: dict[int, Owner] = {}
@@ -29,7 +35,9 @@ class ByAddress:
         self._dead: dict[int, list[Owner]] = {}
 
     def allocate(self, nbytes: int, stream: Any = None) -> int:
-        block = self._allocator().take(nbytes, self._library, stream)
+        pool = self._device_pool()
+        home = pool.streams.find(handle_of(stream) or self._zero)
+        block = allocate(pool, nbytes, self._library, home)
         if block.ptr:
             dead = self._owners.get(block.ptr)
             if dead is not None:
@@ -59,10 +67,25 @@ class ByAddress:
                 return
             except IndexError:
                 pass
-        self._owners.pop(ptr, None)
+        owner = self._owners.pop(ptr, None)
+        if owner is not None and owner.block is not None and owner.block._region is not None:
+            _free_on(owner.block, stream, self._zero)
 
-    def _allocator(self) -> Allocator:
-        allocators = self._allocators()
-        if allocators is None:
+    def _device_pool(self) -> DevicePool:
+        pool = self._pool()
+        if pool is None:
             raise StateError(f"this resource of {self._library}'s belongs to a pool that is gone")
-        return allocators.on(self._device)
+        return pool.on(self._device)
+
+
+def _free_on(block: Block, stream: Any, zero: int) -> None:
+    """A free is in the order of the stream that is named with it. With none, it may be any."""
+    pool = block._pool
+    try:
+        if stream is None:
+            expose(block, ANYWHERE)
+        elif pool.is_open and not pool.frozen:
+            move_home(block, pool.streams, pool.streams.find(handle_of(stream) or zero))
+    except BaseException as error:
+        expose(block, ANYWHERE)
+        absorb(error)

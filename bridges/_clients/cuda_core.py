@@ -11,8 +11,10 @@ from cuda.core import Buffer, Device, DeviceMemoryResource, MemoryResource
 
 from bridges._clients import patches
 from bridges._clients.by_address import ByAddress
-from bridges._policy.client import Client, outside, through_us
-from bridges._policy.state import PoolState
+from bridges._cuda.streams import meaning_of_zero
+from bridges._pool import figures
+from bridges._pool.client import Client, outside, through_us
+from bridges._pool.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
 
 
@@ -21,7 +23,7 @@ class PoolResource(MemoryResource):
 
     def __init__(self, pool: PoolState, device: int) -> None:
         self._pool, self._device = pool, device
-        self._blocks = ByAddress(pool.allocators, device, "cuda.core")
+        self._blocks = ByAddress(pool, device, "cuda.core", meaning_of_zero())
 
     def allocate(self, size: int, *, stream: Any = None) -> Any:
         ptr = self._blocks.allocate(size, stream)
@@ -32,7 +34,7 @@ class PoolResource(MemoryResource):
             raise
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
-        self._blocks.deallocate(ptr)
+        self._blocks.deallocate(ptr, size, stream)
 
     @property
     def device_id(self) -> int:
@@ -40,7 +42,7 @@ class PoolResource(MemoryResource):
 
     @property
     def is_host_accessible(self) -> bool:
-        return self._pool.on(self._device).is_host_visible()
+        return figures.is_host_visible(self._pool.on(self._device))
 
 
 class CoreClient(Client):
@@ -51,7 +53,9 @@ class CoreClient(Client):
         with patches.feature(self, patches.CAPTURES):
             from cuda.core.graph import GraphBuilder
 
-            patches.watch_captures(GraphBuilder, "begin_building", lambda builder: builder.stream)
+            patches.watch_captures(
+                GraphBuilder, "begin_building", "end_building", lambda it: it.stream
+            )
 
     def attach(self, pool: PoolState) -> None:
         theirs = self._patch.original

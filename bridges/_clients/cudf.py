@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bridges._policy.client import clients
-from bridges._policy.state import PoolState
+from bridges._pool.client import clients
+from bridges._pool.state import PoolState
 
 REPLACE_ALLOCATORS_ON_IMPORT = ("cudf", "cuml")
 

@@ -12,13 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._cuda import captures
-from bridges._cuda.context import gpus
-from bridges._cuda.memory import StreamOrderedPool
-from bridges._policy import growth
-from bridges._policy.card import Claim
-from bridges._policy.client import Client, outside
-from bridges._policy.state import PoolState
+from bridges._cuda.memory import StreamOrderedPool, wait_for_frees
+from bridges._pool import growth
+from bridges._pool.card import Claim
+from bridges._pool.client import Client, outside
+from bridges._pool.state import PoolState
 from bridges._reports.card import PROCESS
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
@@ -42,7 +40,7 @@ class JaxClient(Client):
         if "cuda" in sys.modules["jax._src.xla_bridge"]._backends:
             self._options = _users_settings({})
         patches.wrap(sys.modules["jaxlib.xla_client"], "make_c_api_client", self._start_backend)
-        growth.neighbours[name] = self.empty_cache
+        growth.neighbours[name] = self._idle_bytes, self.empty_cache
 
     def attach(self, pool: PoolState) -> None:
         if self._options is not None and not self._started_with_us and self._hoards():
@@ -68,17 +66,21 @@ class JaxClient(Client):
 
     def empty_cache(self, device: int) -> int:
         """The driver gives idle memory back only at a wait, and JAX may not have made one since."""
+        if self._idle_bytes(device) < _WORTH_A_WAIT:
+            return 0
+        pool = StreamOrderedPool(device, default=True)
+        before = pool.read("RESERVED_MEM_CURRENT")
+        wait_for_frees(device)
+        pool.trim()
+        return max(0, before - pool.read("RESERVED_MEM_CURRENT"))
+
+    def _idle_bytes(self, device: int) -> int:
+        """What it has freed into the driver's pool, where that is not our source."""
         is_source = self.pool is not None and self.pool.draws_on(StreamOrderedPool)
         if is_source or not self._uses_the_drivers_pool():
             return 0
         pool = StreamOrderedPool(device, default=True)
-        before = pool.read("RESERVED_MEM_CURRENT")
-        if before - pool.read("USED_MEM_CURRENT") < _WORTH_A_WAIT:
-            return 0
-        if self.pool is not None and self.pool.options.stream_safe and captures.may_fence():
-            gpus[device].synchronize()
-        pool.trim()
-        return max(0, before - pool.read("RESERVED_MEM_CURRENT"))
+        return pool.read("RESERVED_MEM_CURRENT") - pool.read("USED_MEM_CURRENT")
 
     def claims(self, device: int) -> list[Claim]:
         backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bridges import _libraries as libraries
 from bridges._clients import patches
-from bridges._policy.client import Client
-from bridges._policy.state import PoolState
+from bridges._pool.client import Client
+from bridges._pool.state import PoolState
 from bridges.errors import StateError
 
 

@@ -14,9 +14,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bridges._cuda import api, captures
-from bridges._engine.pausing import pause
-from bridges._policy.client import Client
+from bridges._cuda.streams import handle_of
+from bridges._pool.client import Client
+from bridges._pool.device import let_others_finish
+from bridges._pool.streams import streams_here
 
 # What looking for a name that is gone, or using one that has changed, can raise.
 MISFITS = AttributeError, ImportError, LookupError, TypeError
@@ -78,18 +79,26 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
     return patch
 
 
-def watch_captures(owner: type, name: str, stream_of: Callable[[Any], Any]) -> None:
-    """Hear of every capture begun by the method `name`, in any thread and on any stream."""
+def watch_captures(owner: type, begins: str, ends: str, stream_of: Callable[[Any], Any]) -> None:
+    """Hear of every capture between the two named methods, in any thread and on any stream."""
 
     def begin(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        api.start()
-        with pause():
-            captures.in_progress()  # This notes the end of an earlier capture on the same stream.
+        streams = streams_here()
+        with streams.beginning_capture():
             result = original(self, *args, **kwargs)
-            captures.begin(stream_of(self))
+        streams.begin_capture(handle_of(stream_of(self)))
         return result
 
-    wrap(owner, name, begin)
+    def end(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        streams, handle = streams_here(), handle_of(stream_of(self))
+        let_others_finish()  # They may have been left a free that this thread made in the capture.
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            streams.end_capture_on(handle)
+
+    wrap(owner, ends, end)
+    wrap(owner, begins, begin)
 
 
-CAPTURES = "keeping the memory of its graphs, whose captures now need cuda.defer_cleanup()"
+CAPTURES = "keeping the arrays that are dropped during its captures"

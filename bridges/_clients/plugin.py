@@ -7,7 +7,7 @@ from typing import Any
 from bridges._clients import session
 from bridges._clients.numba.manager import NumbaManager
 from bridges._interop import packages
-from bridges._policy.state import PoolState
+from bridges._pool.state import PoolState
 
 
 class InstallingManager(NumbaManager):

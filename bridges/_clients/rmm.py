@@ -17,10 +17,11 @@ from bridges._clients.by_address import ByAddress
 from bridges._cuda import api, presence
 from bridges._interrupts import is_interrupt, raise_later
 from bridges._leak import leak
-from bridges._policy.card import Claim
-from bridges._policy.client import Client, clients, outside, through_us
-from bridges._policy.device_pool import DevicePool
-from bridges._policy.state import PoolState
+from bridges._pool.allocate import make_room
+from bridges._pool.card import Claim
+from bridges._pool.client import Client, clients, outside, through_us
+from bridges._pool.device import DevicePool
+from bridges._pool.state import PoolState
 from bridges._reports.card import LIVE
 from bridges._reports.snapshot import LibraryRecord
 from bridges._sizes import pretty
@@ -80,7 +81,7 @@ class _CallbackResource(rmm.mr.CallbackMemoryResource):
     """Allocates through us. Whoever keeps this resource also keeps its pool."""
 
     def __init__(self, pool: PoolState, device: int) -> None:
-        blocks = ByAddress(pool.allocators, device, "rmm")
+        blocks = ByAddress(pool, device, "rmm")
         functions = blocks.allocate_for_cpp, blocks.deallocate
         leak(functions)  # Buffers in C++ point at the two without owning them.
         super().__init__(*functions)
@@ -102,7 +103,7 @@ class _Recovery:
         was_recovering = getattr(_thread, "recovering", False)
         try:
             _thread.recovering = True
-            pool.allocators.on(self._device).make_room(nbytes, "rmm")
+            make_room(pool.on(self._device), nbytes, "rmm")
         except BaseException as error:
             if not is_interrupt(error):
                 raise
@@ -218,7 +219,7 @@ class RmmClient(Client):
         pool.follow_terms()
         native = _native_resource(pool)
         with self._setting:  # Another thread may have uninstalled the pool meanwhile.
-            if self._serves is pool.settings and is_ours(rmm.mr.get_per_device_resource(device)):
+            if self._serves is pool.state and is_ours(rmm.mr.get_per_device_resource(device)):
                 self._use(state, device, native)
 
     def _use(self, state: PoolState, device: int, native: Any) -> None:

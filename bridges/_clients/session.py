@@ -19,12 +19,12 @@ from bridges._clients.torch import backend
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import LIBRARIES
-from bridges._policy import borrowing, card, pinned, recovery
-from bridges._policy.client import Client, clients, known, switching
-from bridges._policy.installed import installed
-from bridges._policy.options import Options
-from bridges._policy.pool import Pool, state_of
-from bridges._policy.state import PoolState
+from bridges._pool import borrowed, card, pinned, recovery, release
+from bridges._pool.client import Client, clients, known, switching
+from bridges._pool.installed import installed
+from bridges._pool.options import Options
+from bridges._pool.pool import Pool, state_of
+from bridges._pool.state import PoolState
 from bridges._weak import WeakSet
 from bridges.errors import DriverError
 
@@ -38,7 +38,7 @@ _beginning_to_watch = threading.RLock()  # A cache alone would let two threads i
 
 
 def watch() -> None:
-    """Follow the libraries from now on. Even with no pool installed, fences must avoid captures."""
+    """Follow the libraries from now on. Our views need their streams even with no pool."""
     if not libraries.simulated():
         with _beginning_to_watch:
             _watch()
@@ -114,7 +114,7 @@ def switch(
 def ensure(kind: type[Pool]) -> PoolState:
     """The installed pool if it is a `kind`, else a new one, installed."""
     pool = installed.pool
-    if pool is None or not isinstance(pool.public, kind):
+    if pool is None or not isinstance(pool.users_pool, kind):
         new = state_of(kind())
         with switching:
             if installed.pool is pool:
@@ -130,6 +130,8 @@ def end() -> None:
         if old is not None:
             with _undone_on_failure(old):
                 _detach_all()
+            with contextlib.suppress(DriverError):
+                borrowed.drain()
             rest(old)
 
 
@@ -177,7 +179,7 @@ def _attach_all(
     _resting.discard(new)
     new.configure(new_options)
     wanted = names
-    installed.set(new)
+    installed.pool = new
     _follow(new_options)
     new.choose_source()
     for name in LIBRARIES:
@@ -201,7 +203,7 @@ def _detach_all() -> None:
     global wanted
     for client in tuple(clients.values()):
         client.leave("")
-    installed.set(None)
+    installed.pool = None
     wanted = None
     _follow(Options())
 
@@ -210,7 +212,11 @@ def _follow(new_options: Options) -> None:
     """Pass the installed pool's options on to all else that waits for fences."""
     global options
     options, before = new_options, options
-    borrowing.follow(installed.pool)
+    if installed.pool is not None and release.follow_options not in installed.pool.listeners:
+        installed.pool.listeners.append(release.follow_options)
+    release.follow_options()
+    if (options.stream_safe, options.hold_limit) != (before.stream_safe, before.hold_limit):
+        borrowed.follow(options)
     if options.stream_safe != before.stream_safe:
         pinned.follow(options)
         for pool in _resting:

@@ -9,9 +9,7 @@ from bridges._sizes import whole
 from bridges.errors import BridgesError, DriverError, MissingPackageError, StateError
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600
-CAPTURE_UNSUPPORTED, CAPTURE_IMPLICIT = 900, 906
-
-CONTEXT_EVENTS_SINCE = 12050
+CAPTURE_IMPLICIT = 906
 
 cu: Any = None  # This is `cuda.bindings.driver`, once CUDA has started.
 device_count = 0  # This is 0 until CUDA has started, and again in a forked child.

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import AbstractContextManager
 from typing import Any
 
 from bridges._cuda import api
 from bridges._cuda.api import call
-from bridges._cuda.streams import LEGACY, Stream
+from bridges._cuda.streams import LEGACY, PER_THREAD, Stream
 from bridges.errors import DriverError
 
 Event = Any
-_NO_TIMING, _NON_BLOCKING = 2, 1
-_REACHING_AN_EVENT = 0.0002  # Seconds.
+_NO_TIMING, _BLOCKING, _NON_BLOCKING = 2, 0, 1
 
 
 class _Nothing:
@@ -30,27 +28,30 @@ NOTHING = _Nothing()
 
 
 class Gpu:
-    """One device. Apart from `current`, every method needs its context to be current."""
+    """One device. Apart from `current` and `working`, each method needs its context current."""
 
     def __init__(self, device: int) -> None:
         self.device = device
         self.context = call("cuDevicePrimaryCtxRetain", device)
         self.total_bytes = api.card_bytes(device)
-        self._has_context_events = api.version() >= api.CONTEXT_EVENTS_SINCE
-        self._spare_events: list[Event] = []
-        # Whether device memory (False) or memory that the host can touch (True) has gone back to a
-        # source without a fence, under `stream_safe=False`, since the last barrier made for that.
-        self.freed_unfenced: set[bool] = set()
-        with self.current():
-            # Blocks are taken and given back on this stream, which runs nothing else. Whatever it
-            # waits for is therefore what a block just taken must wait for.
+        self.spare_events: list[Event] = []
+        self.relaxed_mode = api.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.working():
+            # Finished blocks are taken and given back on this stream, which runs nothing else.
             self.stream = self.new_stream()
             # An event on this blocking stream follows the default stream's own work. One on the
-            # default stream itself would make every blocking stream wait for every other.
-            self.beside_legacy = int(call("cuStreamCreate", 0))
+            # default stream itself would make every blocking stream wait for every other, and
+            # would break a capture on any of them.
+            self._beside_legacy = call("cuStreamCreate", _BLOCKING)
+            # This byte keeps a page mapped, which makes `wait_for_all` ten times as quick.
+            api.cu.cuMemAlloc(1)
 
     def current(self) -> AbstractContextManager[None]:
         return NOTHING if api.cu.cuCtxGetCurrent()[1] == self.context else self
+
+    def working(self) -> AbstractContextManager[None]:
+        """Like `current`, and also lets this thread allocate, ask and wait beside any capture."""
+        return _Working(self)
 
     def __enter__(self) -> None:
         try:
@@ -66,37 +67,12 @@ class Gpu:
     def new_stream(self) -> Stream:
         return Stream(int(call("cuStreamCreate", _NON_BLOCKING)))
 
-    def is_idle(self) -> bool:
-        """Whether all work has finished. An older driver cannot say without waiting."""
-        if not self._has_context_events:
-            return not self.is_busy(LEGACY)
-        fence = self.fence()
-        try:
-            return self._passes_soon(fence)
-        finally:
-            self.recycle(fence)
+    def record(self, stream: int) -> Event:
+        """An event behind the work now on `stream`. Put it in `spare_events` when it is done with.
 
-    def _passes_soon(self, fence: Event) -> bool:
-        """Even behind no work, an event takes the GPU some microseconds to reach."""
-        deadline = time.perf_counter() + _REACHING_AN_EVENT
-        while not self.passed(fence):
-            if time.perf_counter() > deadline:
-                return False
-        return True
-
-    def fence(self) -> Event:
-        """An event behind all work submitted so far, on every stream. It breaks any capture."""
-        event = self._event()
-        try:
-            if self._has_context_events:
-                call("cuCtxRecordEvent", self.context, event)
-            else:
-                self.synchronize()
-                call("cuEventRecord", event, self.stream.handle)
-        except BaseException:
-            self.recycle(event)
-            raise
-        return event
+        For the default stream, that is its own work and not that of the blocking streams.
+        """
+        return self._record(self._beside_legacy if stream == LEGACY else stream)
 
     def passed(self, event: Event) -> bool:
         (status,) = api.cu.cuEventQuery(event)
@@ -107,48 +83,34 @@ class Gpu:
     def wait(self, event: Event) -> None:
         call("cuEventSynchronize", event)
 
-    def barrier(self, event: Event) -> None:
-        """Order all later work, on every stream, behind `event`, without blocking the host."""
-        if not self._has_context_events:
-            self.wait(event)
-            return
-        call("cuCtxWaitEvent", self.context, event)
-        # The context's wait binds a stream only when it next gets work, and a free is not work.
-        call("cuStreamWaitEvent", self.stream.handle, event, 0)
+    def make_wait(self, stream: int, event: Event) -> None:
+        call("cuStreamWaitEvent", stream, event, 0)
+
+    def link(self, first: int, then: int) -> None:
+        """Order later work on stream `then` behind all that stream `first` would wait for."""
+        event = self._record(first)
+        self.make_wait(then, event)
+        self.spare_events.append(event)
 
     def is_busy(self, stream: int) -> bool:
         return bool(api.cu.cuStreamQuery(stream)[0])
 
-    def catch_up(self, stream: int, *, on_host: bool) -> None:
-        """Order everything after what is now on `stream`, by a barrier or by waiting here."""
-        if on_host:
-            self.synchronize(stream)
-            return
-        event = self._event()
-        call("cuEventRecord", event, stream)
-        self.barrier(event)
-        self.recycle(event)
+    def is_blocking(self, stream: int) -> bool:
+        """Whether it is ordered with the default stream. Asking breaks a capture of `stream`."""
+        return stream <= PER_THREAD or not call("cuStreamGetFlags", stream) & _NON_BLOCKING
 
-    def link(self, first: int, then: int) -> None:
-        """Order later work on stream `then` behind what is now on stream `first`."""
-        event = self._event()
-        call("cuEventRecord", event, first)
-        call("cuStreamWaitEvent", then, event, 0)
-        self.recycle(event)
+    def synchronize(self, stream: int) -> None:
+        call("cuStreamSynchronize", stream)
 
-    def synchronize(self, stream: int | None = None) -> None:
-        if stream is None:
-            call("cuCtxSynchronize")
-        else:
-            call("cuStreamSynchronize", stream)
+    def wait_for_all(self) -> None:
+        """Wait for every stream, as Numba does when it frees. Meanwhile no thread can launch.
 
-    def wait_on_host(self, stream: int) -> None:
-        """Wait for what is now on `stream`, in a way that breaks no capture on another."""
-        event = self._event()
-        call("cuEventRecord", event, self.beside_legacy if stream == LEGACY else stream)
-        with BesideCapture():
-            self.wait(event)
-        self.recycle(event)
+        The calls that are meant for this, such as `cuCtxSynchronize`, break every capture.
+        """
+        try:
+            call("cuMemFree", call("cuMemAlloc", 1))
+        except MemoryError:
+            call("cuMemFreeHost", call("cuMemHostAlloc", 1, 0))
 
     def free_bytes(self) -> int:
         return int(call("cuMemGetInfo")[0])
@@ -173,14 +135,31 @@ class Gpu:
             return False
         return True
 
-    def recycle(self, event: Event) -> None:
-        self._spare_events.append(event)
-
-    def _event(self) -> Event:
+    def _record(self, stream: Any) -> Event:
         try:
-            return self._spare_events.pop()
+            event = self.spare_events.pop()
         except IndexError:
-            return call("cuEventCreate", _NO_TIMING)
+            event = call("cuEventCreate", _NO_TIMING)
+        call("cuEventRecord", event, stream)
+        return event
+
+
+class _Working:
+    __slots__ = ("_current", "_gpu", "_mode")
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    # The answers are not checked, because a block may be on its way to the caller.
+    def __enter__(self) -> None:
+        self._current = self._gpu.current()
+        self._current.__enter__()
+        self._mode = api.cu.cuThreadExchangeStreamCaptureMode(self._gpu.relaxed_mode)[1]
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            api.cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        self._current.__exit__(None, None, None)
 
 
 class _Gpus(dict[int, Gpu]):
@@ -190,15 +169,3 @@ class _Gpus(dict[int, Gpu]):
 
 
 gpus = _Gpus()  # Looking a device up creates its context.
-
-
-class BesideCapture:
-    """Lets this thread allocate and wait without breaking a capture begun in a strict mode."""
-
-    def __enter__(self) -> None:
-        relaxed = api.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._before = call("cuThreadExchangeStreamCaptureMode", relaxed)
-
-    def __exit__(self, *_: object) -> None:
-        # The answer is not checked, because a block may be on its way to the caller.
-        api.cu.cuThreadExchangeStreamCaptureMode(self._before)

@@ -9,16 +9,20 @@ from typing import Any
 
 from bridges._cuda import api
 from bridges._cuda.api import call
-from bridges.errors import DriverError
 
 _ACTIVE = 1
 _NO_DESTRUCTOR_SYNC = _MOVE = _FREE_ON_RELAUNCH = 1
 
 
 def is_capturing(stream: int) -> bool:
-    """For stream 0, whether any blocking stream is. Asking does not disturb a capture."""
+    """For the default stream, whether any blocking stream is. Asking disturbs no capture."""
     status, capturing = api.cu.cuStreamIsCapturing(stream)
     return bool(capturing) if not status else status == api.CAPTURE_IMPLICIT
+
+
+def capture_id(stream: int) -> int:
+    """A number that all the streams of one capture share, and no later capture has."""
+    return int(call("cuStreamGetCaptureInfo", stream)[1])
 
 
 def begin_capture(stream: int) -> None:
@@ -44,34 +48,6 @@ def launch(executable: Any, stream: int) -> None:
 
 def destroy(executable: Any) -> None:
     call("cuGraphExecDestroy", executable)
-
-
-class CaptureOrder:
-    """Follows a capture, to tell whether it has ever forked onto another stream."""
-
-    def __init__(self, stream: int) -> None:
-        self._stream = stream
-        self._before: set[int] = set()  # The nodes that the stream's next work will follow.
-        self._forked = False
-
-    def is_one_line(self) -> bool:
-        """Whether the stream's next work will run after all that has been captured so far."""
-        if not self._forked:
-            try:
-                _, _, graph, last_nodes, *_ = call("cuStreamGetCaptureInfo", self._stream)
-                self._walk_back(list(last_nodes or ()))
-                self._forked = call("cuGraphGetNodes", graph)[-1] != len(self._before)
-            except DriverError:
-                self._forked = True
-        return not self._forked
-
-    def _walk_back(self, nodes: list[Any]) -> None:
-        while nodes:
-            node = nodes.pop()
-            if int(node) not in self._before:
-                self._before.add(int(node))
-                if count := call("cuGraphNodeGetDependencies", node)[-1]:
-                    nodes += call("cuGraphNodeGetDependencies", node, count)[0]
 
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:

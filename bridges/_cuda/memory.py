@@ -85,6 +85,13 @@ def copy_peer(
     call("cuMemcpyPeerAsync", dst, dst_context, src, src_context, nbytes, stream)
 
 
+def wait_for_frees(device: int) -> None:
+    """A stream-ordered pool gives back only what was freed by work that is known to be done."""
+    gpu = gpus[device]
+    gpu.wait_for_all()
+    gpu.synchronize(gpu.stream.handle)
+
+
 class StreamOrderedPool:
     """The pool that `cuMemAllocAsync` uses on a device: the user's choice, or the default."""
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from bridges._cuda.api import call
+
+# We name the default stream by 1, since cuda-bindings can be told to read 0 as the per-thread one.
 LEGACY, PER_THREAD = 1, 2
 
 
@@ -18,9 +22,6 @@ class Stream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
-
-
-DEFAULT = Stream(0)
 
 
 def handle_of(stream: Any) -> int:
@@ -46,5 +47,16 @@ def handle_of(stream: Any) -> int:
     return handle
 
 
+def meaning_of_zero() -> int:
+    """The stream that the handle 0 stands for in cuda-bindings, and so in Numba and cuda.core."""
+    is_per_thread = os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") != "0"
+    return PER_THREAD if is_per_thread else LEGACY
+
+
 def as_stream(stream: Any) -> Stream:
     return Stream(handle_of(stream), stream)
+
+
+def id_of(handle: int) -> int:
+    """This tells apart streams that had the same handle. Asking it breaks that stream's capture."""
+    return int(call("cuStreamGetId", handle))

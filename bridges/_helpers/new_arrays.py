@@ -13,7 +13,8 @@ from bridges._cuda import api
 from bridges._helpers.loaded import loaded
 from bridges._interop import foreign, layout
 from bridges._interop.pointers import pointer_owning
-from bridges._policy.installed import installed
+from bridges._pool.allocate import allocate, allocate_exposed
+from bridges._pool.installed import installed
 from bridges._sizes import address
 
 # Compiled code reaches these two without looking a name up.
@@ -28,8 +29,8 @@ def device_array(
 
 
 def _device_array(shape: Any, dtype: Any, strides: Any, order: str, stream: Any) -> Any:
-    allocators = _installed.allocators
-    if allocators is None and libraries.simulated():
+    state = _installed.pool
+    if state is None and libraries.simulated():
         simulator = libraries.require("numba")
         return simulator.device_array(shape, dtype, strides=strides, order=order, stream=stream)
     arrays = _loaded.numba()
@@ -37,12 +38,16 @@ def _device_array(shape: Any, dtype: Any, strides: Any, order: str, stream: Any)
     if template.start:
         raise ValueError(f"a new array cannot have negative strides: {template.strides}")
     stream = arrays.numba.stream(stream) if stream else 0
-    if allocators is None:
+    if state is None:
         api.start()
         make = arrays.numba.module("api").device_array
         return make(template.shape, template.dtype, template.strides, order, stream)
-    block = allocators.here().take(template.nbytes, arrays.library, stream or None)
-    return arrays.build(template, pointer_owning(arrays.pointer_class, block), stream)
+    pool = state.here()
+    if pool.held.is_safe:
+        block = allocate(pool, template.nbytes, arrays.library, None)
+    else:
+        block = allocate_exposed(pool, template.nbytes, arrays.library, stream or None)
+    return arrays.build(template, pointer_owning(arrays.pointer_class, block, pool.device), stream)
 
 
 def device_array_from_ptr(
@@ -78,7 +83,7 @@ def device_array_from_ptr(
 
 
 class _Keeper:
-    """All views of one array share this. Like a `Borrowed`, it knows the addresses they reach."""
+    """All views of one array share this. It knows the addresses they reach."""
 
     def __init__(self, owner: object, start: int, nbytes: int) -> None:
         self.owner = owner

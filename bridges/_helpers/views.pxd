@@ -1,6 +1,6 @@
 cimport cython
 
-from bridges._interop.pointers cimport Pointer
+from bridges._interop.pointers cimport Pointer, hand_out
 from bridges._helpers.loaded cimport Loaded
 from bridges._interop.numba_arrays cimport Arrays, Template
 

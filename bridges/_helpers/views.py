@@ -12,7 +12,12 @@ from bridges._helpers.loaded import loaded
 from bridges._interop import foreign, layout, owners, tensors
 from bridges._interop.foreign import Described
 from bridges._interop.numba_arrays import Arrays
-from bridges._interop.pointers import Pointer
+from bridges._interop.ordering import order
+from bridges._interop.pointers import Pointer, block_of, hand_out
+from bridges._pool.block import Block
+from bridges._pool.source import ANYWHERE
+from bridges._pool.streams import streams_of
+from bridges._pool.uses import before_use, expose, note_address_read
 
 _loaded = loaded  # Compiled code reaches this without looking a name up.
 
@@ -44,7 +49,7 @@ def _to_numba(array: Any, stream: Any) -> Any:
         keeps = owners.keep(array, data.ptr + template.start, template.nbytes)
     producer = _loaded.cupy_stream().ptr
     if producer or stream is not None:
-        foreign.order(producer, handle_of(stream), device, only_own_work=True)
+        order(producer, handle_of(stream), device, only_own_work=True)
         return arrays.view(template, data.ptr, arrays.numba.stream(stream), device, keeps)
     return arrays.view(template, data.ptr, 0, device, keeps)
 
@@ -56,7 +61,7 @@ def _any_to_numba(arrays: Arrays, array: Any, stream: Any) -> Any:
     keeps = owners.keep(array, it.ptr + template.start, template.nbytes, it.capsule)
     device = owners.place_of(keeps)[0]
     if it.stream is not None:
-        foreign.order(it.stream, consumer, device)
+        order(it.stream, consumer, device)
     view = arrays.view(template, it.ptr, arrays.numba.stream(stream), device, keeps)
     return arrays.read_only(view) if it.read_only else view
 
@@ -80,13 +85,16 @@ def _to_cupy(array: Any, stream: Any) -> Any:
     if isinstance(data, Pointer) and producer == consumer and not array.stream:
         pointer = data
         if pointer.block is not None and array.dtype.isnative:
-            memory = _loaded.cupy_unowned(pointer.ptr, pointer.size, pointer, pointer.device_id)
+            ptr = hand_out(pointer)
+            memory = _loaded.cupy_unowned(ptr, pointer.size, pointer, pointer.device_id)
             memory = _loaded.cupy_pointer(memory, 0)
             return _loaded.cupy_array(array.shape, array.dtype, memory, array.strides)
     it, span = _describe_for("CuPy", array, consumer)
     keeps = owners.keep(array, it.ptr + span.start, span.nbytes, it.capsule)
     device, base = owners.place_of(keeps)
     _order(array, it, producer, consumer, device)
+    if (block := _follow_last_owner(keeps, consumer, device)) is not None:
+        note_address_read(block)
     # CuPy looks for overlap only between arrays whose memory objects begin at the same address.
     base, offset = (base, it.ptr - base) if span.nbytes else (0, 0)
     memory = _loaded.cupy_unowned(base, offset + span.start + span.nbytes, keeps, device)
@@ -107,13 +115,16 @@ def to_torch(array: Any, *, stream: Any = None) -> Any:
     producer, consumer = handle_of(stream), torch.cuda.current_stream().cuda_stream
     if tensors.is_tensor(array):
         device = array.get_device()
-        foreign.order(producer, tensors.loaded().current_stream(device), device)
+        order(producer, tensors.loaded().current_stream(device), device)
         return array
     it, span = _describe_for("PyTorch", array, consumer)
     keeps = owners.keep(array, it.ptr + span.start, span.nbytes, it.capsule)
     device = owners.place_of(keeps)[0]
     tensor = tensors.over(it.ptr, span, device, keeps)
-    _order(array, it, producer, tensors.loaded().current_stream(device), device)
+    consumer = tensors.loaded().current_stream(device)
+    _order(array, it, producer, consumer, device)
+    if (block := _follow_last_owner(keeps, consumer, device)) is not None:
+        expose(block, ANYWHERE)  # PyTorch changes its streams in C++, where we cannot watch.
     return tensor
 
 
@@ -130,7 +141,16 @@ def _describe_for(library: str, array: Any, consumer: int) -> tuple[Described, l
 def _order(array: Any, it: Described, producer: int, consumer: int, device: int) -> None:
     """Have `consumer` wait for the stream that the user named, and for the array's own."""
     if producer != consumer:
-        foreign.order(producer, consumer, device)
+        order(producer, consumer, device)
     has_no_stream = not it.stream and hasattr(array, "gpu_data")
     if it.stream not in (None, producer) and not has_no_stream:
-        foreign.order(it.stream or 0, consumer, device)
+        order(it.stream or 0, consumer, device)
+
+
+def _follow_last_owner(keeper: object, consumer: int, device: int) -> Block | None:
+    """Have `consumer` wait for the last owner of the block under a view, and return that block."""
+    block = block_of(keeper)
+    if block is not None and block._region is not None and block._region.last_owner is not None:
+        streams = streams_of[device]
+        before_use([block], streams, streams.find(consumer))
+    return block

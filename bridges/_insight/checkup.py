@@ -16,9 +16,9 @@ from packaging.version import Version
 
 from bridges import _install
 from bridges._cuda import api
-from bridges._engine import engine
 from bridges._libraries import LIBRARIES, simulated
-from bridges._policy.client import clients
+from bridges._pool import allocate
+from bridges._pool.client import clients
 from bridges._reports.snapshot import NOT_IMPORTED
 from bridges._reports.table import Table
 from bridges._sizes import pretty
@@ -82,9 +82,6 @@ def check_driver() -> Iterator[Check]:
         yield Check("driver", FAILED, "CUDA did not start", str(error))
         return
     yield Check("driver", OK, f"runs CUDA up to {version // 1000}.{version % 1000 // 10}")
-    if version < api.CONTEXT_EVENTS_SINCE:
-        fix = "a driver for CUDA 12.5 or later makes stream safety much cheaper"
-        yield Check("fences", NOTE, "each one waits for the whole device", fix)
     for device in range(api.device_count):
         yield Check(
             f"GPU {device}", OK, f"{api.device_name(device)}, {pretty(api.card_bytes(device))}"
@@ -92,7 +89,7 @@ def check_driver() -> Iterator[Check]:
 
 
 def check_build() -> Check:
-    if not str(engine.__file__).endswith(".py"):
+    if not str(allocate.__file__).endswith(".py"):
         return Check("build", OK, "compiled")
     found = "interpreted, so it is slower, and a Ctrl-C during a free can be lost"
     fix = "install a C compiler and Python's headers, then install pool-bridges again"

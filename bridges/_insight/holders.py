@@ -7,10 +7,10 @@ import sys
 
 from bridges._insight import tables
 from bridges._insight.records import Holder
-from bridges._policy import figures
-from bridges._policy.client import clients
-from bridges._policy.device_pool import device_pools
-from bridges._policy.installed import installed
+from bridges._pool import figures
+from bridges._pool.client import clients
+from bridges._pool.device import device_pools
+from bridges._pool.installed import installed
 from bridges._reports import html, text
 from bridges._reports.snapshot import grouped
 from bridges._search import roots, weighing
@@ -54,7 +54,7 @@ def holders() -> Holders:
 
 
 def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
-    blocks = [b for each in device_pools if each.on_card for b in each.engine.blocks()]
+    blocks = [b for each in device_pools if each.on_card for b in each.blocks()]
     rest = tuple(figures.record(block) for block in blocks if block.ptr not in named)
     pool, ours = installed.pool, {block.ptr for block in blocks}
     opened = pool.opened() if pool else []

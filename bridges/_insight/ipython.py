@@ -18,7 +18,7 @@ from bridges import _install
 from bridges._insight import checkup, plot, tables
 from bridges._insight.holders import holders
 from bridges._insight.tracking import track
-from bridges._policy.recovery import drain_all
+from bridges._pool.recovery import drain_all
 from bridges._reports import card, html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table
@@ -75,8 +75,8 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _after_cell(_: object) -> None:
-    """By a barrier, so that a cell which leaves kernels running still returns at once."""
-    drain_all(wait=False, pinned=False)
+    """With no wait, so that a cell which leaves kernels running still returns at once."""
+    drain_all(wait=False, with_pinned=False)
 
 
 def _overview() -> list[Table]:

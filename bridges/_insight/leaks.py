@@ -13,9 +13,9 @@ from bridges._insight.holders import holders
 from bridges._insight.records import Trace
 from bridges._insight.tracking import Tracker
 from bridges._interop import packages
-from bridges._policy.client import clients, statuses
-from bridges._policy.installed import installed
-from bridges._policy.recovery import drain_all, empty_caches
+from bridges._pool.client import clients, statuses
+from bridges._pool.installed import installed
+from bridges._pool.recovery import drain_all, empty_caches
 from bridges._reports import text
 from bridges._search.findings import Findings
 
@@ -52,7 +52,7 @@ class LeakCheck:
             if error is None and self._leaks():
                 gc.collect()
                 empty_caches(api.current_device())
-                drain_all(pinned=False)
+                drain_all(with_pinned=False)
                 if self._with_tensors:
                     # PyTorch keeps workspaces for good, and no tensor refers to those.
                     self._tracker._ignore_tensors(but_those_at=_addresses_of_tensors())

@@ -1,6 +1,6 @@
 cimport cython
 
-from bridges._engine.blocks cimport Block
+from bridges._pool.block cimport Block
 from bridges._guarded cimport Guarded
 from bridges._insight.ledger cimport Ledger
 

@@ -15,12 +15,12 @@ from time import perf_counter
 from typing import Any
 
 from bridges._clients.torch.history import Change, Tensor
-from bridges._engine.blocks import Block
 from bridges._guarded import Guarded
 from bridges._insight.ledger import Ledger
 from bridges._insight.records import Trace
-from bridges._policy.device_pool import DevicePool
-from bridges._policy.installed import installed
+from bridges._pool.block import Block
+from bridges._pool.device import DevicePool
+from bridges._pool.installed import installed
 from bridges._sites import SiteFinder
 from bridges._sizes import total
 from bridges.errors import DriverError
@@ -49,12 +49,12 @@ class Recorder(Guarded):
         self._peak_with_native = 0
         for pool in pools:
             self._gauge(pool, perf_counter())
-            for block in pool.engine.blocks() if with_earlier else ():
+            for block in pool.blocks() if with_earlier else ():
                 self._ledger.add_earlier(block, block.library)
         self._ledger.reserved = self._reserved_in_ledger = self._reserved
 
     def taken(self, block: Block) -> None:
-        if block._engine.pool.on_card:
+        if block._pool.on_card:
             site = self._finder.find(block.library)
             block._line = site[1]
             self.submit((block, site))
@@ -80,8 +80,8 @@ class Recorder(Guarded):
         now, site = perf_counter(), None
         if type(change) is tuple:
             block, site = change
-            if block._engine.live_bytes > self._gauge_above or now >= self._gauge_due:
-                self._gauge(block._engine.pool, now)
+            if block._pool.live_bytes > self._gauge_above or now >= self._gauge_due:
+                self._gauge(block._pool, now)
         else:
             block = change
         if self._waiting is not None:

@@ -8,15 +8,15 @@ import time
 from typing import Any
 
 from bridges._clients.torch import history
-from bridges._engine.blocks import Block, observers
 from bridges._insight import plot, tables
 from bridges._insight.recorder import Recorder
 from bridges._insight.records import Sample, Trace
 from bridges._libraries import simulated
-from bridges._policy.device_pool import DevicePool
-from bridges._policy.figures import PeakWatch
-from bridges._policy.installed import installed
-from bridges._policy.pool import snapshot_of
+from bridges._pool.block import Block, observers
+from bridges._pool.device import DevicePool
+from bridges._pool.figures import PeakWatch
+from bridges._pool.installed import installed
+from bridges._pool.pool import snapshot_of
 from bridges._reports import html, text
 from bridges._reports.snapshot import Group, HeapStats, Snapshot
 from bridges.errors import DriverError, StateError

@@ -1,8 +1,33 @@
+cimport cython
+
+from bridges._interop.pointers cimport Pointer, block_of
+from bridges._pool.fences cimport Fence, KnownStream
+from bridges._pool.streams cimport Streams
+from bridges._pool.uses cimport after_use, before_use
+
+cdef object _streams_of
+
+
+@cython.freelist(2)
+cdef class Work:
+    cdef readonly object device
+    cdef readonly list blocks, tensors
+    cdef public list others, loans
+    cdef readonly Streams streams
+    cdef readonly KnownStream stream
+    cdef public object follower
+
+
+@cython.final
 cdef class Arguments:
     cdef public bint is_safe
-    cdef object _hint_class, _pointer_classes, _built_in_class
+    cdef object _zero, _hint_class, _pointer_classes, _built_in_class
 
-    cpdef keep(self, argument, stream)
-    cpdef keep_tensors(self, list arguments, device, stream)
-    cpdef keep_pointer(self, pointer, stream)
-    cpdef keep_range(self, array, start, nbytes, stream)
+    @cython.locals(streams=Streams, stream=KnownStream)
+    cpdef before(self, Work work, handle)
+    @cython.locals(streams=Streams, stream=KnownStream, fence=Fence)
+    cpdef after(self, Work work)
+    cdef _add(self, Work work, argument)
+    cdef _add_array(self, Work work, array, bint may_record)
+    cdef _add_pointer(self, Work work, pointer)
+    cdef _add_range(self, Work work, array, start, nbytes, bint may_record)

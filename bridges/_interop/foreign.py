@@ -8,19 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridges import _libraries as libraries
-from bridges._cuda import api, captures, graphs, memory
+from bridges._cuda import api, graphs, memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, handle_of
 from bridges._interop import layout, tensors
-from bridges._policy import bounds
-from bridges.errors import StateError
+from bridges._interop.pointers import address_of
+from bridges._pool import bounds
 
 _DLPACK_ON_GPU = (2, 13)  # These are device memory and managed memory.
 _NO_ORDER = -1
-_OUTSIDE_THE_GRAPH = (
-    "this array is written on a stream that is capturing a CUDA graph, and work on the default "
-    "stream would run outside that graph. Use the capturing stream for it."
-)
 
 
 class Described(NamedTuple):
@@ -37,7 +33,7 @@ def describe(array: Any, consumer: int | None) -> Described:
     """`consumer` is the stream that will use the array, or None if no order is wanted."""
     if getattr(array, "__cuda_ndarray__", False):
         # Numba's own interface would drop fields, and get the strides of a broadcast wrong.
-        ptr, stream = array.device_ctypes_pointer.value or 0, handle_of(array.stream)
+        ptr, stream = address_of(array), handle_of(array.stream)
         read_only = getattr(array, "_is_read_only", False)
         return Described(ptr, array.shape, array.strides, array.dtype, stream, read_only)
     if is_cupy_array(array):  # Its DLPack would refuse datetimes and records.
@@ -90,7 +86,9 @@ def is_jax_array(thing: object) -> bool:
 
 def _is_best_read_by_dlpack(array: Any, consumer: int | None) -> bool:
     # JAX's DLPack always orders a stream, which would break a capture.
-    if is_jax_array(array) and (consumer is None or captures.in_progress()):
+    if is_jax_array(array) and (consumer is None or graphs.is_capturing(consumer or LEGACY)):
+        if consumer is not None:
+            array.block_until_ready()
         return False
     return _has_dlpack_on_gpu(array)
 
@@ -103,39 +101,14 @@ def _by_dlpack(array: Any, consumer: int | None) -> Described:
     libraries.require("cuda.core")
     from cuda.core.utils import StridedMemoryView
 
-    if consumer is not None and (consumer or not captures.in_progress()):
-        stream = consumer or LEGACY
-    else:
-        stream = _NO_ORDER
+    # While a blocking stream captures, the default stream cannot be made to wait, nor do any work.
+    can_wait = consumer is not None and (consumer > LEGACY or not graphs.is_capturing(LEGACY))
+    stream = (consumer or LEGACY) if can_wait else _NO_ORDER
     view = StridedMemoryView.from_dlpack(array, stream)
     dtype = np.dtype(view.dtype)
     strides = view.strides and tuple(step * dtype.itemsize for step in view.strides)
     read_only = bool(view.readonly) or is_jax_array(array)
     return Described(view.ptr or 0, tuple(view.shape), strides, dtype, None, read_only, view)
-
-
-def order(first: int, then: int, device: int, *, only_own_work: bool = False) -> None:
-    """Make stream `then` wait for what is on stream `first`, or raise if no wait is legal.
-
-    With `only_own_work`, a default `first` does not stand for the blocking streams that it orders.
-    """
-    first, then = first or LEGACY, then or LEGACY
-    if first == then:
-        return
-    gpu = gpus[device]
-    with gpu.current():
-        if first != LEGACY and graphs.is_capturing(first):
-            # While a blocking stream captures, CUDA itself refuses all work on the default one.
-            if then != LEGACY:
-                gpu.link(first, then)
-            elif not graphs.is_capturing(LEGACY):
-                raise StateError(_OUTSIDE_THE_GRAPH)
-        elif graphs.is_capturing(then):
-            gpu.wait_on_host(first)  # A graph cannot wait for work outside it.
-        elif first == LEGACY and (only_own_work or graphs.is_capturing(LEGACY)):
-            gpu.link(gpu.beside_legacy, then)
-        else:
-            gpu.link(first, then)
 
 
 def checked_memory(ptr: int, span: layout.Layout) -> int:

@@ -1,5 +1,6 @@
 cimport cython
 
+from bridges._interop.arguments cimport Arguments
 from bridges._interop.contexts cimport Contexts
 from bridges._interop.parameters cimport Call, Reader
 
@@ -19,6 +20,7 @@ cdef class Plan:
 cdef class ShortWay:
     cdef object _dispatcher_class, _choose, _config_keyword
     cdef Contexts _contexts
+    cdef Arguments _arguments
     cdef Reader _reader
 
     @cython.locals(call=Call, plan=Plan, plans=dict)

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from bridges._cuda import api, captures
-from bridges._interop import foreign, tensors
+from bridges._cuda import api
+from bridges._interop import tensors
+from bridges._interop.arguments import Arguments
 from bridges._interop.contexts import Contexts
 from bridges._interop.numba_arrays import Arrays
+from bridges._interop.ordering import order
 from bridges._interop.parameters import Call, Reader
 
 VERSIONS = ("0.30.",)  # Those of numba-cuda whose launch this was compared with.
@@ -78,16 +80,17 @@ class Plan:
 
 
 class ShortWay:
-    def __init__(self, arrays: Arrays, contexts: Contexts) -> None:
+    def __init__(self, arrays: Arrays, contexts: Contexts, arguments: Arguments) -> None:
         module = arrays.numba.module("dispatcher")
         self._dispatcher_class = module.CUDADispatcher
         self._choose = module._dispatcher.Dispatcher._cuda_call
         self._config_keyword = module._LAUNCH_CONFIG_KW
         self._contexts = contexts
+        self._arguments = arguments
         self._reader = Reader(arrays)
 
     def launch(self, config: Any, arguments: tuple[Any, ...], stream: int) -> Call | None:
-        """Return None, with nothing launched, if Numba must do it."""
+        """Return the call for `Arguments.after`; or None, with nothing launched, if Numba must."""
         try:
             dispatcher = config.dispatcher
             plans = getattr(dispatcher, _PLANS, None)
@@ -100,6 +103,7 @@ class ShortWay:
             if plan is None or not plan.holds(dispatcher, call.device):
                 return None
             self._wait_for_producers(call, stream)
+            self._arguments.before(call, stream)
             return call if plan.launch(config, stream, call.values) else None
         except Exception:  # Numba will raise its own error for the same cause, or else cope.
             return None
@@ -131,10 +135,10 @@ class ShortWay:
     def _wait_for_producers(self, call: Call, stream: int) -> None:
         """DLPack, by which Numba reads these arrays, has the launch wait for these streams."""
         if call.has_cupys:
-            producer = captures.current_streams["cupy"]().ptr
+            producer = self._reader.cupy_stream(call.device).ptr
             if producer != stream:
-                foreign.order(producer, stream, call.device)
+                order(producer, stream, call.device)
         if call.tensors:
             producer = tensors.loaded().current_stream(call.device)
             if producer != stream:
-                foreign.order(producer, stream, call.device)
+                order(producer, stream, call.device)

@@ -1,21 +1,21 @@
 cimport cython
 
+from bridges._interop.arguments cimport Work
 from bridges._interop.numba_arrays cimport kernel_type
-from bridges._interop.pointers cimport Pointer
+from bridges._interop.pointers cimport Pointer, block_of
 
 cdef frozenset _REALS, _COMPLEXES
 
 
-@cython.freelist(2)
-cdef class Call:
-    cdef readonly int device
-    cdef readonly list key, values, tensors, foreign
+cdef class Call(Work):
+    cdef readonly list key, values
     cdef readonly bint has_cupys
 
 
 cdef class Reader:
     cdef object _array_class, _view_class, _cupy_class, _shared_class
     cdef object _typeof, _prepare, _array_type
+    cdef readonly object cupy_stream
     cdef tuple _tensor_classes
     cdef dict _layouts, _keys
 

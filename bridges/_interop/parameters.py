@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from bridges._interop import layout, tensors
+from bridges._interop.arguments import Work
 from bridges._interop.numba_arrays import Arrays, kernel_type
-from bridges._interop.pointers import Pointer
+from bridges._interop.pointers import Pointer, block_of
 
 _MOST_LAYOUTS = 4096
 _NO_ORDER = -1
@@ -32,17 +33,14 @@ _SCALARS = {
 }
 
 
-class Call:
+class Call(Work):
     """The arguments of one launch."""
 
     def __init__(self, device: int) -> None:
-        self.device = device
+        Work.__init__(self, device)
         # Calls with equal keys get the same compiled kernel from Numba.
         self.key: list[object] = [device]
         self.values: list[Any] = []
-        # These two have the arguments whose memory may not be from our pool.
-        self.tensors: list[Any] = []
-        self.foreign: list[Any] = []
         self.has_cupys = False
 
 
@@ -54,6 +52,7 @@ class Reader:
         self._prepare = numba.module("dispatcher")._Kernel._prepare_args
         self._array_type = numba.module("types").Array
         self._cupy_class: Any = None
+        self.cupy_stream: Any = None  # The function that gives CuPy's current stream.
         self._tensor_classes: tuple[type, ...] = ()
         self._shared_class: Any = None  # The class of the memory that CuPy has from us.
         # For each layout: its part of a key, the values before the address, and those after it.
@@ -109,11 +108,13 @@ class Reader:
         if isinstance(data, Pointer):
             pointer = data
             ptr = pointer.ptr
-            if pointer.block is None:
-                call.foreign.append(array)
+            if pointer.within is None:
+                call.others.append(array)
+            else:
+                call.blocks.append(pointer.within)
         else:
             ptr = data.device_ctypes_pointer.value
-            call.foreign.append(array)
+            call.others.append(array)
         call.key.append(kernel_type(array)._code)
         call.values += 0, 0, array.size, array.dtype.itemsize, ptr
         call.values += array.shape
@@ -130,8 +131,11 @@ class Reader:
             if dtype.kind not in "biufc":
                 return False
             found = self._learn(key, array, dtype, array.strides)
-        if type(data.mem) is not self._shared_class:
-            call.foreign.append(array)
+        memory = data.mem
+        if type(memory) is self._shared_class:
+            call.blocks.append(block_of(memory._owner))  # type: ignore[arg-type]
+        else:
+            call.others.append(array)
         call.has_cupys = True
         return self._add_layout(call, found, data.ptr)
 
@@ -182,6 +186,7 @@ class Reader:
         if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
             from bridges._interop.cupy_memory import SharedMemory
 
+            self.cupy_stream = sys.modules["cupy"].cuda.get_current_stream
             self._shared_class, self._cupy_class = SharedMemory, kind
             return True
         if kind.__module__.startswith("torch") and kind in tensors.loaded().plain_classes:

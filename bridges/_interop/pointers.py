@@ -1,7 +1,8 @@
 """A MemoryPointer that is quick to make.
 
 Numba's constructor builds a CUdeviceptr and a `weakref.finalize`, which together take several times
-as long as an allocation. Ours stores five fields, and works the rest out when asked.
+as long as an allocation. Ours stores a few fields, and works the rest out when asked. That
+also lets us see who reads the address.
 """
 
 from __future__ import annotations
@@ -9,56 +10,99 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from bridges._engine.blocks import Block, Owner
-from bridges._policy.allocator import Allocators
+from bridges._pool.allocate import allocate
+from bridges._pool.block import Block, Owner
+from bridges._pool.state import PoolState
+from bridges._pool.uses import note_address_read
 
 
 class Pointer(Owner):
-    """`size` bytes at `ptr`. They are its own `block`, or else `keeps` keeps them alive."""
+    """`size` bytes at `ptr`. They are its own `block`, or else `keeps` keeps them alive.
 
-    __slots__ = ("device_id", "keeps", "ptr", "size")
+    `within` is the block, of a pool or of a loan, that they lie in, if we know of one. A slice has
+    the pointer that it was cut from as its `parent`, whose `refct` counts such slices as in Numba.
+    """
+
+    __slots__ = ("device_id", "keeps", "parent", "ptr", "refct", "size", "within")
     ptr: int
     size: int
     device_id: int
     keeps: Any
+    within: Block | None
+    parent: Pointer | None
+    refct: int
+
+    def __del__(self) -> None:
+        try:
+            parent, block = self.parent, self.block
+        except AttributeError:  # It was interrupted before it was whole.
+            return
+        if parent is not None:
+            parent.refct -= 1
+        if block is not None:
+            block._drop()
 
 
 def pointer_to(kind: Any, ptr: int, size: int, device: int, keeps: object) -> Pointer:
     pointer: Pointer = kind.__new__(kind)
-    pointer.block = None
+    pointer.block = pointer.parent = None
     pointer.ptr = ptr
     pointer.size = size
     pointer.device_id = device
     pointer.keeps = keeps
+    pointer.within = block_of(keeps)
+    pointer.refct = 1
     return pointer
 
 
-def pointer_owning(kind: Any, block: Block) -> Pointer:
-    pointer = pointer_to(kind, block.ptr, block.nbytes, block._engine.device, None)
-    pointer.block = block
+def pointer_owning(kind: Any, block: Block, device: int) -> Pointer:
+    pointer = pointer_to(kind, block.ptr, block.nbytes, device, None)
+    pointer.block = pointer.within = block
     return pointer
+
+
+def block_of(keeper: object) -> Block | None:
+    if isinstance(keeper, Pointer):
+        pointer = keeper
+        return pointer.within
+    if isinstance(keeper, Owner):
+        owner = keeper
+        return owner.block
+    return None
+
+
+def hand_out(pointer: Pointer) -> int:
+    """Its address, for someone whose streams we cannot follow."""
+    if pointer.within is not None:
+        note_address_read(pointer.within)
+    return pointer.ptr
+
+
+def address_of(array: Any) -> int:
+    """That of a Numba array, for our own use."""
+    data = array.gpu_data
+    return data.ptr if isinstance(data, Pointer) else array.device_ctypes_pointer.value or 0
 
 
 class PointerMaker:
     """What `memalloc` needs for one Numba on one device, in one object for the sake of speed."""
 
-    def __init__(self, kind: Any, library: str, allocators: Allocators, device: int) -> None:
+    def __init__(self, kind: Any, library: str, pool: PoolState, device: int) -> None:
         self._kind = kind
         self._library = library
-        self._allocators = allocators
+        self._pool = pool
         self._device = device
 
     def allocate(self, size: int) -> Pointer:
-        block = self._allocators.on(self._device).take(size, self._library)
-        return pointer_owning(self._kind, block)
+        block = allocate(self._pool.on(self._device), size, self._library, None)
+        return pointer_owning(self._kind, block, self._device)
 
 
 def pointer_class(driver: Any, gpus: Any) -> Any:
     """Each Numba has a MemoryPointer of its own, and so needs a subclass of its own."""
 
     class MemoryPointer(Pointer, driver.MemoryPointer):
-        refct = 1
-        _owner = None  # Only `as_cuda_array` sets this, as it does in Numba.
+        _owner: Any = None  # Only slices and `as_cuda_array` set this, as in Numba.
         __init__ = object.__init__
 
         @property
@@ -67,30 +111,36 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
 
         @property
         def device_pointer(self) -> Any:
-            return driver.binding.CUdeviceptr(self.ptr)
+            return driver.binding.CUdeviceptr(hand_out(self))
 
         handle = device_pointer
 
         @property
         def device_ctypes_pointer(self) -> ctypes.c_size_t:
-            return ctypes.c_size_t(self.ptr)
+            return ctypes.c_size_t(hand_out(self))
 
         @property
         def device_pointer_value(self) -> int | None:
-            return self.ptr or None
+            return hand_out(self) or None
 
         @property
         def _cuda_memsize_(self) -> int:
             return self.size
 
         def view(self, start: int, stop: int | None = None) -> Any:
-            view = super().view(start, stop)
-            if self._owner is None or view is self:
-                return view  # It has this pointer for its owner, and so keeps it alive.
-            ptr = view.device_pointer_value
-            ours: Any = pointer_to(type(self), ptr, view.size, self.device_id, self.keeps)
-            ours._owner = self._owner
-            return ours
+            """Numba's own slices would keep a copy of the address, and let anyone read it."""
+            size = (self.size if stop is None else stop) - start
+            if size < 0 or (size and not self.ptr):
+                return super().view(start, stop)  # This raises Numba's error.
+            if not self.ptr:
+                return self
+            keeps, owner = self.keeps if self.block is None else self, self.owner
+            view: Any = pointer_to(type(self), self.ptr + int(start), size, self.device_id, keeps)
+            view._owner = owner
+            if isinstance(owner, Pointer):
+                view.parent = owner
+                owner.refct += 1
+            return view
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             raise TypeError(
@@ -99,7 +149,7 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
             )
 
         def own(self) -> Any:
-            return driver.OwnedPointer(self)  # Numba's own method would not keep us alive.
+            return self.view(0)
 
         @property
         def is_managed(self) -> bool:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from bridges._cuda import captures
-from bridges._cuda.context import Gpu, gpus
+from bridges._cuda.context import Gpu
 from bridges._cuda.streams import LEGACY
-from bridges._engine.blocks import Owner
+from bridges._interop import routing
 from bridges._interop.layout import Layout
+from bridges._pool.block import Owner
+from bridges._pool.fences import Fence, KnownStream
 
 _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
     float16 float32 float64 complex64 complex128""".split()
@@ -23,6 +24,23 @@ _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
 KEEPER, _RECORDED = "_bridges_keeper", "_bridges_recorded"
 # The storage over each block that has one, by the id of the Owner that the storage keeps alive.
 _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Follower:
+    """A stream of ours that follows one of the user's, for PyTorch to be told of.
+
+    PyTorch uses a stream when the tensor is freed, and by then the user's may be destroyed.
+    """
+
+    def __init__(self, torch: Any, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.theirs = torch.cuda.ExternalStream(gpu.new_stream().handle, gpu.device)
+        self.last: Fence | None = None
+
+    def follow(self, fence: Fence) -> None:
+        self.last = fence
+        if fence.event is not None:
+            self._gpu.make_wait(self.theirs.cuda_stream, fence.event)
 
 
 class Torch:
@@ -36,34 +54,35 @@ class Torch:
         # The other backends ignore `record_stream`, or warn when it is not needed.
         self._records = torch.cuda.get_allocator_backend() == "native"
         self._own_streams: dict[tuple[int, int], Any] = {}
-        self._followers: dict[Gpu, Any] = {}
+        self._followers: dict[Gpu, list[Follower]] = {}
 
     def owns(self, storage: Any) -> bool:
         """Whether the memory is from PyTorch's caching allocator, and not another library's."""
         return bool(self._records and storage.resizable())
 
-    def record(self, tensors: list[Any], device: int, stream: int) -> list[Any]:
-        """Have PyTorch wait for what is now on `stream` before it reuses the tensors' memory.
+    def record(self, tensors: list[Any], work: Any, stream: KnownStream) -> list[Any]:
+        """Have PyTorch wait for `work` on `stream` before it reuses the tensors' memory.
 
         This keeps nothing alive, so PyTorch sees each tensor die when it otherwise would. Returns
         those for which PyTorch cannot do it.
         """
-        if captures.timeline.period.captures and captures.in_progress():
+        if stream.capture is not None:
             return tensors  # The kernel will run later, whenever its graph is launched.
-        stream = 0 if stream == LEGACY else stream
+        device, handle = work.device, 0 if stream.handle == LEGACY else stream.handle
         current = self.current_stream(device)
-        theirs = self._own_stream(device, stream, current)
+        theirs = self._own_stream(device, handle, current)
         # PyTorch remembers a stream for as long as the memory is allocated, and telling it again is
         # slow. We rely on that only for its current stream, which its own operations use untold.
-        may_skip = theirs is not None and stream == current
+        may_skip = theirs is not None and handle == current
         left = []
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if may_skip and getattr(storage, _RECORDED, None) is theirs:
                 continue
-            if self.owns(storage):
+            if self.owns(storage) and not routing.belongs_to_a_graph(storage.data_ptr(), False):
                 if theirs is None:
-                    theirs = self._follower_of(device, stream)
+                    work.follower = self._follower_of(stream)
+                    theirs = work.follower.theirs
                 tensor.record_stream(theirs)
                 setattr(storage, _RECORDED, theirs)
             else:
@@ -81,18 +100,18 @@ class Torch:
             self._own_streams[device, handle] = stream
         return stream
 
-    def _follower_of(self, device: int, stream: int) -> Any:
-        """A stream of ours that has just been made to wait for `stream`.
-
-        PyTorch uses a stream when the tensor is freed, and by then the user's may be destroyed.
-        """
-        gpu = gpus[device]
-        with gpu.current():
-            if gpu not in self._followers:
-                new = self.module.cuda.ExternalStream(gpu.new_stream().handle, device)
-                self._followers.setdefault(gpu, new)
-            gpu.link(stream, self._followers[gpu].cuda_stream)
-        return self._followers[gpu]
+    def _follower_of(self, stream: KnownStream) -> Follower:
+        """A follower that is busy follows only one stream, so a stuck one holds up no other."""
+        gpu = stream.waits.gpu
+        followers = self._followers.setdefault(gpu, [])
+        for follower in followers:
+            if follower.last is None or follower.last.stream is stream:
+                return follower
+        with gpu.working():
+            idle = [each for each in followers if each.last and each.last.has_passed()]
+            if not idle:
+                followers.append(Follower(self.module, gpu))
+        return idle[0] if idle else followers[-1]
 
 
 @functools.cache
@@ -105,6 +124,12 @@ def is_tensor(thing: object) -> bool:
     """Whether it is a tensor on a GPU."""
     kind = getattr(sys.modules.get("torch"), "Tensor", None)
     return kind is not None and isinstance(thing, kind) and thing.is_cuda
+
+
+def is_pinned(thing: object) -> bool:
+    """Whether it is a pinned tensor, which a kernel can read but PyTorch does not guard."""
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)
+    return kind is not None and isinstance(thing, kind) and not thing.is_cuda and thing.is_pinned()
 
 
 def check(tensor: Any) -> None:

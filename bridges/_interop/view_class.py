@@ -12,10 +12,9 @@ import math
 import operator
 from typing import Any
 
-from bridges._cuda import memory
-from bridges._cuda.streams import handle_of
 from bridges._interop import layout
 from bridges._interop.packages import NUMBA, NumbaPackage
+from bridges._interop.pointers import address_of
 
 
 def view_class(numba: NumbaPackage, arrays: Any) -> Any:
@@ -27,7 +26,7 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
     def like(array: Any, offset: int, shape: Any, strides: Any, stream: Any = 0) -> Any:
         """A view of the same memory as `array`, which may be of either class."""
         template = arrays.template(array.dtype, strides, "C", *shape)
-        ptr = (array.device_ctypes_pointer.value or 0) + offset
+        ptr = address_of(array) + offset
         pointer = array.gpu_data
         keeps = getattr(pointer, "keeps", None) if type(array) is DeviceNDArray else None
         device = pointer.context.device.id
@@ -41,7 +40,7 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
 
     def addresses(array: Any) -> range:
         span = layout.cached(array.shape, array.dtype, array.strides)
-        start = (array.device_ctypes_pointer.value or 0) + span.start
+        start = address_of(array) + span.start
         return range(start, start + span.nbytes)
 
     def assign(target: Any, source: Any, stream: Any) -> None:
@@ -164,10 +163,12 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             """The copy has the same strides, in memory of its own."""
             source, context, stream = addresses(self), get_context(), stream or self.stream
             pointer = context.memalloc(len(source) or 1)
-            start = pointer.device_pointer_value
-            memory.copy(start, source.start, len(source), handle_of(stream or None))
             template = arrays.template(self.dtype, self.strides, "C", *self.shape)
-            return arrays.view(template, start - template.start, stream, context.device.id, pointer)
+            if source:
+                lowest = like(self, template.start, (1,), (self.dtype.itemsize,))
+                numba.driver.device_to_device(pointer, lowest, len(source), stream=stream)
+            ptr = pointer.device_pointer_value - template.start
+            return arrays.view(template, ptr, stream, context.device.id, pointer)
 
     return DeviceNDArray
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from bridges import _sites as sites
 from bridges._cuda import api
-from bridges._policy import figures, refusal
-from bridges._policy.installed import installed
+from bridges._pool import figures, refusal
+from bridges._pool.installed import installed
 from bridges._reports import card, text
 
 _JAXS_MESSAGE = re.compile(r"RESOURCE_EXHAUSTED.*out.of.memory", re.IGNORECASE | re.DOTALL)

@@ -22,15 +22,15 @@ from typing import Any
 
 from bridges._clients.by_address import ByAddress
 from bridges._guarded import Guarded
-from bridges._policy.client import Client
-from bridges._policy.options import Settings
-from bridges._policy.pool import Pool
+from bridges._pool.client import Client
+from bridges._pool.pool import Pool
+from bridges._pool.state import PoolState
 from bridges._search import weighing
 from bridges._search.frames import frame_locals
 
 _GROUP = 256
 # These list blocks, and own none.
-_OURS = frozenset(map(id, (Pool, Settings, Guarded, Client, ByAddress)))
+_OURS = frozenset(map(id, (Pool, PoolState, Guarded, Client, ByAddress)))
 _ROOT = re.compile(r"(?:(?! -> |\.tb_|\.__traceback__|\.f_back).)*")
 _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = 120

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bridges._engine.blocks import Block, Owner
-from bridges._engine.borrowed import Borrowed
 from bridges._interop import tensors
+from bridges._interop.owners import Borrowed
+from bridges._interop.pointers import Pointer
+from bridges._pool.block import Block, Owner
 
 
 class Memory(NamedTuple):
@@ -20,7 +21,7 @@ Scale = Callable[[Any], Memory | None]
 
 
 def _block(block: Block) -> Memory | None:
-    is_on_card = block._region is not None and block._engine.pool.on_card
+    is_on_card = block._region is not None and block._pool.on_card
     return Memory(block.ptr, block.nbytes, block.library) if is_on_card else None
 
 
@@ -38,7 +39,9 @@ def _behind(keeper: Any) -> Memory | None:
 
 def _numba_pointer(pointer: Any) -> Memory | None:
     base = pointer.owner
-    if not hasattr(base, "device_ctypes_pointer") or hasattr(base, "gpu_data"):
+    # Reading the address of one of ours would count as handing it out.
+    is_pointer = isinstance(base, Pointer) or hasattr(base, "device_pointer_value")
+    if not is_pointer:
         if found := _behind(base):
             return found
         base = pointer
@@ -47,6 +50,8 @@ def _numba_pointer(pointer: Any) -> Memory | None:
     keeper: Any = getattr(base, "keeps", None)
     if found := _behind(keeper):
         return found
+    if isinstance(keeper, Borrowed):
+        return Memory(keeper.ptr, keeper.size, "numba")
     if type(getattr(keeper, "end", None)) is int:
         return Memory(keeper.start, keeper.end - keeper.start, "numba")
     return Memory(base.device_ctypes_pointer.value, base.size, "numba")

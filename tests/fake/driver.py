@@ -14,20 +14,18 @@ from tests.fake.hardware import (
     CAPTURE_UNSUPPORTED,
     CARD_BYTES,
     INVALID_CONTEXT,
-    INVALID_HANDLE,
-    INVALID_VALUE,
     NO_DEVICE,
     NOT_INITIALIZED,
-    NOT_READY,
+    NOT_PERMITTED,
     Cache,
     Refusal,
     Space,
-    Work,
 )
 from tests.fake.memory_calls import MemoryCalls
+from tests.fake.stream_calls import Stream, StreamCalls
 
 
-class Driver(MemoryCalls, GraphCalls):
+class Driver(MemoryCalls, StreamCalls, GraphCalls):
     def __init__(self):
         self.cards = [Space(CARD_BYTES), Space(CARD_BYTES)]
         self.host = Space(CARD_BYTES)
@@ -49,8 +47,9 @@ class Driver(MemoryCalls, GraphCalls):
         self.host_waits = 0
         self.captures = {}  # stream -> graph
         self.lock = threading.RLock()
-        self._streams = {}  # handle -> (device, flags)
-        self._behind = defaultdict(set)  # (device, stream) -> work that it waits for
+        self._streams = {}  # These are by handle.
+        self._legacy = [Stream(device, False) for device in range(2)]
+        self._blocking, self._per_thread, self._spare_handles = [], set(), []
         self._freed_behind = {}
         self._events = {}
         self._graphs = {}
@@ -62,30 +61,6 @@ class Driver(MemoryCalls, GraphCalls):
 
     # What tests call.
 
-    def run(self, ptr, nbytes, stream=0):
-        """Queue a kernel that touches this memory until `finish`, or capture one."""
-        if int(stream) in self.captures:
-            return self.capture_node(int(stream))
-        owners = (device for device, card in enumerate(self.cards) if card.around(ptr))
-        work = Work(next(owners, self.device()), int(stream), ptr, nbytes)
-        self.work = [*(w for w in self.work if not w.done), work]
-        return work
-
-    def finish(self, works=None):
-        for work in self.work if works is None else works:
-            work.done = True
-
-    def races(self, ptr, nbytes, on_host=False):
-        """The work that could still touch this memory under a new user on any stream."""
-        return [
-            w
-            for w in self.work
-            if not w.done
-            and (on_host or not w.barred)
-            and w.ptr < ptr + nbytes
-            and ptr < w.ptr + w.nbytes
-        ]
-
     def device(self, default=0):
         stack = self._stack()
         return stack[-1] if stack else default
@@ -94,31 +69,16 @@ class Driver(MemoryCalls, GraphCalls):
         self.contexts.add(device)
         self._stack()[-1:] = [device]
 
-    def new_stream(self, non_blocking=False):
-        handle = next(self._handles)
-        self._streams[handle] = self.device(), int(non_blocking)
-        return handle
-
-    def on_stream(self, stream):
-        device, stream = self.device(), int(stream) or 1
-        direct = {w for w in self.work if w.device == device and (w.stream or 1) == stream}
-        if stream == 1:
-            direct |= {w for w in self.work if w.device == device and self._blocks(w.stream)}
-        elif self._blocks(stream):
-            direct |= {w for w in self.work if w.device == device and w.stream <= 1}
-        return {w for w in direct | self._behind[device, stream] if not w.done}
-
-    def wait_for(self, stream, works):
-        self._behind[self.device(), int(stream) or 1] = self.on_stream(stream) | works
-
     def allocate(self, nbytes):
         self.cuInit(0)
+        self.refuse_if_strict()
         with self.lock:
             self.contexts.add(self.device())
             return self.cards[self.device()].allocate(nbytes)
 
     def free(self, ptr, _nbytes=None):
-        self.finish()  # as cuMemFree waits for the device
+        self.refuse_if_strict()
+        self._wait_on_host(self.work)  # As on an H200, this waits for every stream.
         self.managed.discard(ptr)
         if os.getpid() != self._started_by:
             os.write(2, b"a forked child freed its parent's memory\n")
@@ -145,6 +105,9 @@ class Driver(MemoryCalls, GraphCalls):
         def call(*args):
             self.calls[name] += 1
             status = self.failure and self.failure(name)
+            if getattr(self._thread, "is_in_callback", False):
+                self.misuses.append(f"called {name} in a stream callback")
+                status = NOT_PERMITTED
             try:
                 if not status:
                     with self.lock:
@@ -169,21 +132,8 @@ class Driver(MemoryCalls, GraphCalls):
             raise Refusal(INVALID_CONTEXT)
         return self.device()
 
-    def _blocks(self, stream):
-        return not self._streams.get(stream, (0, 0))[1]
-
     def _new_pool(self, device):
         return Cache(self.cards[device].allocate, self.free)
-
-    def _wait_on_host(self, works):
-        self.host_waits += any(not work.done for work in works)
-        self.finish(works)
-
-    def _break_captures(self):
-        for graph in self.captures.values():
-            self._graphs[graph]["broken"] = True
-        if self.captures:
-            raise Refusal(CAPTURE_UNSUPPORTED)
 
     # Devices and contexts.
 
@@ -245,6 +195,9 @@ class Driver(MemoryCalls, GraphCalls):
         for ptr in self.cards[device].taken.keys() - survives:
             self.cards[device].free(ptr)
         self._events = {e: state for e, state in self._events.items() if state[0] != device}
+        self._streams = {
+            h: stream for h, stream in self._streams.items() if stream.device != device
+        }
 
     def cuCtxGetCurrent(self):
         return self.cu.CUcontext(self.device(-1) + 1)
@@ -259,74 +212,8 @@ class Driver(MemoryCalls, GraphCalls):
         return self.cu.CUcontext(self._stack().pop() + 1)
 
     def cuCtxSynchronize(self):
-        self._break_captures()
+        self._break(self.captures.values(), CAPTURE_UNSUPPORTED)
         self._wait_on_host([w for w in self.work if w.device == self._current()])
-
-    # Streams and events.
-
-    def cuStreamCreate(self, flags):
-        self._current()
-        return self.cu.CUstream(self.new_stream(flags))
-
-    def cuStreamDestroy(self, stream):
-        pass
-
-    def cuStreamGetFlags(self, stream):
-        return int(not self._blocks(int(stream)))
-
-    def cuStreamQuery(self, stream):
-        if self.on_stream(stream):
-            raise Refusal(NOT_READY)
-
-    def cuStreamSynchronize(self, stream):
-        self._wait_on_host(self.on_stream(stream))
-
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self.wait_for(stream, self._event(event))
-        if self._captured_events.get(event):
-            self.join_capture(int(stream), event)
-
-    def cuLaunchKernel(self, function, *arguments):
-        *sizes, _shared, stream, _values, _extra = arguments
-        self._current()
-        if min(sizes) < 1:
-            raise Refusal(INVALID_VALUE)
-        self.run(0, 0, stream)
-
-    def cuEventCreate(self, flags):
-        event = next(self._handles)
-        self._events[event] = self._current(), set()
-        return event
-
-    def _event(self, event):
-        if self._events.get(event, (None,))[0] != self._current():
-            self.misuses.append("used an event of another context")
-            raise Refusal(INVALID_HANDLE)
-        return self._events[event][1]
-
-    def cuEventRecord(self, event, stream):
-        self._event(event)
-        self._events[event] = self.device(), self.on_stream(stream)
-        graph = self.captures.get(int(stream))
-        self._captured_events[event] = graph and (graph, self._last_nodes[int(stream)])
-
-    def cuCtxRecordEvent(self, context, event):
-        self._event(event)
-        self._break_captures()
-        self._captured_events.pop(event, None)
-        self._events[event] = self.device(), {w for w in self.work if w.device == int(context) - 1}
-
-    def cuCtxWaitEvent(self, context, event):
-        self._break_captures()
-        for work in self._event(event):
-            work.barred = True
-
-    def cuEventQuery(self, event):
-        if not all(work.done for work in self._event(event)):
-            raise Refusal(NOT_READY)
-
-    def cuEventSynchronize(self, event):
-        self._wait_on_host(self._event(event))
 
 
 _NO_RESULT = {"cuInit", "cuEventQuery", "cuStreamQuery", "cuLaunchKernel"}

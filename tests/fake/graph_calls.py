@@ -2,27 +2,53 @@
 
 import ctypes
 import functools
+import threading
 
-from tests.fake.hardware import CAPTURE_IMPLICIT, CAPTURE_INVALIDATED, Refusal
+from tests.fake.hardware import (
+    CAPTURE_IMPLICIT,
+    CAPTURE_INVALIDATED,
+    CAPTURE_UNSUPPORTED,
+    Refusal,
+)
+
+GLOBAL, THREAD_LOCAL, RELAXED = 0, 1, 2
 
 
 class GraphCalls:
+    def refuse_if_strict(self):
+        """An allocation, a query or a wait breaks a strict capture, unless the thread opts out."""
+        ours, thread = getattr(self._thread, "mode", GLOBAL), threading.get_ident()
+        graphs = [(graph, self._graphs[graph]) for graph in self.captures.copy().values()]
+        own = [g for g, it in graphs if it["thread"] == thread and it["mode"] != RELAXED]
+        others = [g for g, it in graphs if it["mode"] == GLOBAL == ours]
+        self._break(own + others if ours != RELAXED else [], CAPTURE_UNSUPPORTED)
+
+    def _break(self, graphs, status):
+        for graph in graphs:
+            self._graphs[graph]["broken"] = True
+        if graphs:
+            raise Refusal(status)
+
     def cuThreadExchangeStreamCaptureMode(self, mode):
-        return mode
+        before, self._thread.mode = getattr(self._thread, "mode", GLOBAL), int(mode)
+        return self.cu.CUstreamCaptureMode(before)
 
     def cuStreamBeginCapture(self, stream, mode):
+        self._stream(stream)
         graph = self.captures[int(stream)] = next(self._handles)
-        self._graphs[graph] = {"broken": False, "users": 1, "destructors": [], "nodes": {}}
+        began = {"thread": threading.get_ident(), "mode": RELAXED if mode is None else int(mode)}
+        self._graphs[graph] = {"broken": False, "users": 1, "destructors": [], "nodes": {}} | began
         self._last_nodes[int(stream)] = []
 
     def cuStreamIsCapturing(self, stream):
-        if int(stream) <= 1 and any(map(self._blocks, self.captures)):
+        self._stream(stream)
+        if int(stream) <= 1 and self._blocking_captures():
             raise Refusal(CAPTURE_IMPLICIT)
         return int(int(stream) in self.captures)
 
     def cuStreamGetCaptureInfo(self, stream):
-        last_nodes = self._last_nodes.get(int(stream))
-        return self.cuStreamIsCapturing(stream), 0, self.captures.get(int(stream)), last_nodes
+        graph, last_nodes = self.captures.get(int(stream)), self._last_nodes.get(int(stream))
+        return self.cuStreamIsCapturing(stream), graph or 0, graph, last_nodes
 
     def capture_node(self, stream):
         node = next(self._handles)
@@ -36,10 +62,6 @@ class GraphCalls:
 
     def cuGraphGetNodes(self, graph):
         return [], len(self._graphs[graph]["nodes"])
-
-    def cuGraphNodeGetDependencies(self, node, count=0):
-        (nodes,) = (g["nodes"][node] for g in self._graphs.values() if node in g["nodes"])
-        return nodes[:count], len(nodes)
 
     def cuStreamEndCapture(self, stream):
         graph = self.captures[int(stream)]

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 CARD_BYTES = 2 << 30
 NOT_INITIALIZED, NO_DEVICE, NOT_FOUND = 3, 100, 500
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 1, 201, 400, 600
-CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
+NOT_PERMITTED, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 800, 900, 901
+CAPTURE_ISOLATION, CAPTURE_IMPLICIT, CAPTURED_EVENT = 905, 906, 907
 
 
 class Refusal(Exception):
@@ -69,11 +70,12 @@ class Space:
 @dataclass(eq=False)
 class Work:
     device: int
-    stream: int
     ptr: int
     nbytes: int
+    after: set  # The work that it was queued behind.
+    callback: object = None  # A host function, which is called as it finishes.
     done: bool = False
-    barred: bool = False  # all later work in the context is ordered after it
+    was_waited_for: bool = False  # The host blocked on it, as it must not on a persistent kernel.
 
 
 class Cache:

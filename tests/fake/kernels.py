@@ -23,7 +23,7 @@ def fake_loading(driver, codegen):
 
 
 def fake_launching(driver, dispatcher):
-    dispatcher.launch = lambda stream, config, kernel, *values: driver.run(0, 0, stream.handle)
+    dispatcher.launch = lambda stream, config, kernel, *values: driver.launch(stream.handle)
 
 
 def fake_reading(driver, devicearray):
@@ -40,10 +40,17 @@ def fake_reading(driver, devicearray):
     class StridedMemoryView(metaclass=Meta):
         @staticmethod
         def from_cuda_array_interface(array, stream_ptr):
-            on_host = SimpleNamespace(__array_interface__=array.__cuda_array_interface__)
+            interface = array.__cuda_array_interface__ | {"version": 3}
+            on_host = SimpleNamespace(__array_interface__=interface)
             return real.from_array_interface(on_host)
 
     devicearray.StridedMemoryView = StridedMemoryView
+
+
+def dlpack_of(array, ptr, options):
+    layout = array.__cuda_array_interface__ | {"data": (ptr or 8, False)}
+    on_host = np.asarray(SimpleNamespace(__array_interface__=layout, keeps=array))
+    return on_host.__dlpack__(**options)
 
 
 def fake_exports(driver, cupy):
@@ -57,10 +64,8 @@ def fake_exports(driver, cupy):
 
     def export(array, *, stream=None, **options):
         if stream != -1:
-            driver.wait_for(stream or 0, driver.on_stream(cupy.cuda.get_current_stream().ptr))
-        layout = array.__cuda_array_interface__ | {"data": (array.data.ptr or 8, False)}
-        on_host = np.asarray(SimpleNamespace(__array_interface__=layout, keeps=array))
-        return on_host.__dlpack__(**options)
+            driver.link(cupy.cuda.get_current_stream().ptr, stream or 0)
+        return dlpack_of(array, array.data.ptr, options)
 
     cupy.ndarray.__cuda_array_interface__ = property(lambda a: interface(a) | {"version": 3})
     cupy.ndarray.__dlpack__ = export

@@ -24,6 +24,7 @@ def fake_core(driver, _):
 
     class Device:
         compute_capability, name, uuid = (9, 0), "Fake GPU", "0"
+        default_stream = SimpleNamespace(__cuda_stream__=lambda: (0, 1))
         _resource = _SynchronousMemoryResource()
 
         def __init__(self, device=None):
@@ -53,10 +54,11 @@ def fake_core(driver, _):
         def from_handle(cls, ptr, size, mr, stream):
             buffer = cls()
             buffer.handle, buffer.size, buffer.memory_resource = ptr, size, mr
+            buffer.stream = stream
             return buffer
 
         def __del__(self):
-            self.memory_resource.deallocate(self.handle, self.size, stream=None)
+            self.memory_resource.deallocate(self.handle, self.size, stream=self.stream)
 
     vars(sys.modules["cuda.core"]).update(Device=Device, Buffer=Buffer)
 
@@ -72,25 +74,32 @@ def fake_cupy(driver, cupy):
     base = cuda.stream._BaseStream
 
     class Stream(base):
-        def __init__(self, non_blocking=False, ptr=None):
+        def __init__(self, non_blocking=False, ptr=None, foreign=None):
             self.ptr = driver.new_stream(non_blocking) if ptr is None else ptr
-            self.device_id = -1
+            self.device_id = driver.device() if ptr is None else -1
+            self._foreign_stream_ref = foreign
 
         if hasattr(cuda.Stream, "from_external"):
 
             @classmethod
             def from_external(cls, stream):
-                return cls(ptr=stream.__cuda_stream__()[1])
+                return cls(ptr=stream.__cuda_stream__()[1], foreign=stream)
 
-        def use(self):
-            thread.stream = self
+        def __del__(self):
+            if self.device_id >= 0:
+                driver.cuStreamDestroy(self.ptr)
 
-        def __enter__(self):
-            self._before, thread.stream = current_stream(), self
-            return self
+    class ExternalStream(base):
+        def __init__(self, ptr):
+            self.ptr, self.device_id = ptr, -1
 
-        def __exit__(self, *_):
-            thread.stream = self._before
+    def use(stream):
+        vars(thread)[driver.device()] = stream
+        return stream
+
+    def enter(stream):
+        vars(thread).setdefault("before", []).append(current_stream())
+        return use(stream)
 
     class Graph:
         def __init__(self, stream):
@@ -100,7 +109,7 @@ def fake_cupy(driver, cupy):
             driver.cuGraphDestroy(self._handle)
 
     def current_stream(device=-1):
-        return getattr(thread, "stream", Stream.null)
+        return vars(thread).get(driver.device() if device < 0 else device, Stream.null)
 
     class PooledMemory(cuda.memory.BaseMemory):
         def __del__(self):
@@ -155,11 +164,15 @@ def fake_cupy(driver, cupy):
             for cache in self._caches:
                 cache.trim()
 
-    Stream.null = Stream(ptr=0)
-    base.begin_capture = lambda stream: driver.cuStreamBeginCapture(stream.ptr, None)
+    Stream.null, Stream.ptds = Stream(ptr=0), Stream(ptr=2)
+    base.use, base.__enter__ = use, enter
+    base.__exit__ = lambda *_: use(thread.before.pop()) and None
+    base.synchronize = lambda stream: driver.cuStreamSynchronize(stream.ptr)
+    base.launch_host_func = lambda s, call, it: driver.run(0, 0, s.ptr, callback=lambda: call(it))
+    base.begin_capture = lambda stream, mode=None: driver.cuStreamBeginCapture(stream.ptr, mode)
     base.end_capture = lambda stream: Graph(stream)
-    cuda.Stream, cuda.get_current_stream = Stream, current_stream
-    cuda.ExternalStream = lambda ptr: Stream(ptr=ptr)
+    cuda.Stream, cuda.ExternalStream = Stream, ExternalStream
+    cuda.get_current_stream = current_stream
     cuda.MemoryPool, cuda.malloc_managed = MemoryPool, malloc_managed
     kernels.fake_exports(driver, cupy)
     cupy.fft.config.get_plan_cache = dict
@@ -213,6 +226,8 @@ def fake_rmm(driver, rmm):
 
         def __del__(self):
             if not sys.is_finalizing():
+                if self._cache.reserved and any(w.callback and not w.done for w in driver.work):
+                    driver.misuses.append("waited for a stream callback with the GIL held")
                 self._cache.trim()
 
     class CudaAsyncViewMemoryResource(Callbacks):

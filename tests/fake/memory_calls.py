@@ -19,6 +19,7 @@ class MemoryCalls:
         return ptr
 
     def cuMemHostAlloc(self, nbytes, flags):
+        self.refuse_if_strict()
         return self.host.allocate(nbytes)
 
     def cuMemHostGetDevicePointer(self, ptr, flags):
@@ -71,9 +72,12 @@ class MemoryCalls:
         self.pools[device].give(ptr, nbytes)
 
     def note_freed(self, ptr, stream):
+        self._use(stream)
+        self.wait_for(stream, set())
         self._freed_behind[ptr] = self.on_stream(stream)
 
     def note_taken(self, ptr, stream):
+        self._use(stream)
         self.wait_for(stream, self._freed_behind.pop(ptr, set()))
 
     def _find(self, ptr):

@@ -11,7 +11,14 @@ import warnings
 from bridges.errors import MissingPackageError
 
 # With the package that each needs besides Numba and CuPy.
-SECTIONS = {"calls": "rmm", "features": None, "peak": "torch", "programs": None, "cudf": "cudf"}
+SECTIONS = {
+    "calls": "rmm",
+    "overlap": "torch",
+    "features": None,
+    "peak": "torch",
+    "programs": None,
+    "cudf": "cudf",
+}
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bridges._cli.bench.timing import interleaved, microseconds
-from bridges._cuda.streams import Stream
-from bridges._engine.source import Region, Source
-from bridges._policy.options import Options, SourceKind
-from bridges._policy.state import PoolState
+from bridges._pool.allocate import allocate
+from bridges._pool.options import Options, SourceKind
+from bridges._pool.source import Region, Source
+from bridges._pool.state import PoolState
 from bridges._sizes import GIB, MIB
 
 
@@ -17,10 +17,10 @@ class _MadeUpSource(Source):
 
     def __init__(self, device: int) -> None:
         super().__init__(device, "made up", caches=False)
-        self.located = True
+        self.located = self.is_quiet = True
         self._next = 1 << 50
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
+    def take(self, nbytes: int, on_legacy: bool) -> Region:
         self._next += nbytes
         return Region(self, self._next - nbytes, nbytes)
 
@@ -29,13 +29,13 @@ def _pool_with(live_blocks: int) -> PoolState:
     pool = PoolState(SourceKind("made up", _MadeUpSource))
     pool.configure(Options(hold_limit=GIB))
     for _ in range(live_blocks):
-        pool.allocators.here().take(512, "bench")
+        allocate(pool.here(), 512, "bench", None)
     return pool
 
 
 def _timer(pool: PoolState) -> Callable[[], float]:
-    take = pool.allocators.here().take
-    return lambda: microseconds(lambda: take(MIB, "bench").release(), 20_000)
+    here = pool.here()
+    return lambda: microseconds(lambda: allocate(here, MIB, "bench", None).release(), 20_000)
 
 
 def ratio() -> float:
@@ -44,5 +44,5 @@ def ratio() -> float:
     for pool in pools.values():
         for block in list(pool.allocations.values()):
             block.release()
-        pool.allocators.here().pool.trim()
+        pool.here().trim()
     return times["many"] / times["few"]

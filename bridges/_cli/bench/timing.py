@@ -41,7 +41,7 @@ def microseconds(call: Call, count: int, *, host_bound: bool = True) -> float:
         for _ in itertools.repeat(None, count):
             call()
         with gpu.current():
-            gpu.synchronize()
+            api.call("cuCtxSynchronize")
         seconds = time.perf_counter() - began
         times.append(
             seconds * 2 * _loop_seconds[0] / (loop + _fixed_loop()) if host_bound else seconds

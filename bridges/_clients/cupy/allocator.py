@@ -7,14 +7,20 @@ from typing import Any
 import cupy
 
 from bridges._clients.cupy import hooks
-from bridges._engine.blocks import own
+from bridges._clients.cupy.streams import follow
 from bridges._interop.cupy_memory import SharedMemory
-from bridges._policy.allocator import Allocators
+from bridges._pool.allocate import allocate
+from bridges._pool.block import own
+from bridges._pool.state import PoolState
 
 
 class CupyAllocator:
-    def __init__(self, allocators: Allocators) -> None:
-        self._allocators = allocators
+    def __init__(self, pool: PoolState) -> None:
+        self._pool = pool
+        self._current_stream, self._null_stream = (
+            cupy.cuda.get_current_stream,
+            cupy.cuda.Stream.null,
+        )
         self._memory_class = SharedMemory
         self._pointer_class = cupy.cuda.MemoryPointer
         self._hooks = hooks.entered
@@ -29,6 +35,10 @@ class CupyAllocator:
         return self._allocate(nbytes)
 
     def _allocate(self, nbytes: int) -> Any:
-        block = self._allocators.here().take(nbytes, "cupy")
-        memory = self._memory_class(block.ptr, nbytes, own(block), block._engine.device)
+        pool = self._pool.here()
+        streams, current = pool.streams, self._current_stream(pool.device)
+        is_on_legacy = current is self._null_stream and not streams.current
+        home = streams.legacy if is_on_legacy else follow(streams, current)
+        block = allocate(pool, nbytes, "cupy", home)
+        memory = self._memory_class(block.ptr, nbytes, own(block), pool.device)
         return self._pointer_class(memory, 0)

@@ -14,15 +14,17 @@ import cupy
 
 from bridges._clients import patches
 from bridges._clients.cudf import may_replace_rmm
-from bridges._clients.cupy import hooks, memory_pools
+from bridges._clients.cupy import hooks, memory_pools, streams
 from bridges._clients.cupy.allocator import CupyAllocator
 from bridges._clients.cupy.memory_pools import MemoryPool, free_idle, is_lost, pool_behind
-from bridges._cuda import api, captures
+from bridges._cuda import api
 from bridges._cuda.context import gpus
-from bridges._policy.card import Claim
-from bridges._policy.client import Client, clients, outside, through_us
-from bridges._policy.device_pool import DevicePool
-from bridges._policy.state import PoolState
+from bridges._pool import figures
+from bridges._pool.card import Claim
+from bridges._pool.client import Client, clients, outside, through_us
+from bridges._pool.device import DevicePool
+from bridges._pool.state import PoolState
+from bridges._pool.streams import stream_finders
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -43,10 +45,12 @@ class CupyClient(Client):
         self._patches = {
             call: patches.Patch(MemoryPool, call) for call in memory_pools.PATCHED_CALLS
         }
-        captures.current_streams[name] = cupy.cuda.get_current_stream
+        stream_finders[name] = streams.made_by_cupy
+        with patches.feature(self, "following its current streams"):
+            streams.watch()
         with patches.feature(self, patches.CAPTURES):
-            streams = cupy.cuda.stream._BaseStream
-            patches.watch_captures(streams, "begin_capture", lambda stream: stream)
+            base = cupy.cuda.stream._BaseStream
+            patches.watch_captures(base, "begin_capture", "end_capture", lambda stream: stream)
         with patches.feature(self, "calling its memory hooks"):
             hooks.watch()
 
@@ -54,7 +58,7 @@ class CupyClient(Client):
         theirs = users_allocator()
         behind = pool_behind(theirs)
         self._check_that_nothing_is_dropped(pool, theirs)
-        ours = self._ours or CupyAllocator(pool.allocators).allocate
+        ours = self._ours or CupyAllocator(pool).allocate
         try:
             cupy.cuda.set_allocator(ours)
         except ValueError as error:
@@ -86,7 +90,7 @@ class CupyClient(Client):
     def serve(self, pool: DevicePool) -> None:
         """Where CuPy's default pool is not the source, its limit becomes one of ours."""
         default, limit = cupy.get_default_memory_pool(), None
-        if not pool.settings.kind.draws_on(default) and pool_behind(self.before) in (default, None):
+        if not pool.state.kind.draws_on(default) and pool_behind(self.before) in (default, None):
             limit = memory_pools.unpatched.get_limit(default) or None
         if pool.library_limit != limit:
             pool.library_limit = limit
@@ -202,7 +206,7 @@ def _own_pools() -> list[Any]:
 
 def _figure(call: str, pool: DevicePool, beside: Any) -> int:
     """`beside` is CuPy's default pool if that is not a source. It may have arrays from earlier."""
-    used, usage = pool.used_bytes(), pool.usage()
+    used, usage = figures.used_bytes(pool), pool.usage()
     total = usage.reserved or usage.used or pool.supply.taken_bytes()
     if beside is not None:
         used += memory_pools.unpatched.used_bytes(beside)

@@ -12,8 +12,8 @@ from cupy.cuda import memory_hook
 
 from bridges._clients import patches
 from bridges._cuda import api
-from bridges._engine.engine import engines
 from bridges._interop.cupy_memory import SharedMemory
+from bridges._pool.device import device_pools
 
 _CUPYS_ROUNDING = 512
 
@@ -32,7 +32,7 @@ class _Filter:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("malloc_", "free_")):
-            if any(engine.is_locked_here() for engine in engines.copy()):
+            if any(pool.is_locked_here() for pool in device_pools):
                 return lambda **_: None
         return getattr(self.hook, name)
 

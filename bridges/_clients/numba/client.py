@@ -14,9 +14,12 @@ from bridges._clients.numba.manager import NumbaManager, class_for, serves_anoth
 from bridges._clients.numba.replacements import Replacements
 from bridges._cuda.context import gpus
 from bridges._interop import packages
-from bridges._policy import lifetime
-from bridges._policy.client import Client, clients, outside, through_us
-from bridges._policy.state import PoolState
+from bridges._pool import lifetime
+from bridges._pool.client import Client, clients, outside, through_us
+from bridges._pool.device import pools_with_regions
+from bridges._pool.source import ANYWHERE
+from bridges._pool.state import PoolState
+from bridges._pool.uses import expose
 from bridges._reports.snapshot import HeapStats, LibraryRecord
 from bridges.errors import StateError
 
@@ -66,6 +69,7 @@ class NumbaClient(Client):
         driver = self._driver
         built_in = driver.NumbaCUDAMemoryManager
         self._replacements.undo()
+        self._stop_following()
         if _is_ours(driver._memory_manager):
             driver._memory_manager = self._class_before or built_in
         for context in self._numba.contexts():
@@ -99,6 +103,13 @@ class NumbaClient(Client):
 
     def heap_stats(self, device: int) -> HeapStats | None:
         return heap.read(self._numba, device)
+
+    def _stop_following(self) -> None:
+        """We no longer see its launches, and it may have a copy of any array's address."""
+        for pool in pools_with_regions.copy():
+            for block in pool.blocks():
+                if block.library == self.name:
+                    expose(block, ANYWHERE)
 
     def _reset_device(self, original: Callable[..., None], device: Any, *args: Any) -> None:
         """The plugin's own `reset` cannot tell `cuda.close()` from `Context.reset()`.

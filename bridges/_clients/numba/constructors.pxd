@@ -2,7 +2,7 @@ cimport cython
 
 from bridges._interop.contexts cimport Contexts
 from bridges._interop.numba_arrays cimport Arrays, Template
-from bridges._interop.pointers cimport Pointer, pointer_to
+from bridges._interop.pointers cimport Pointer, hand_out, pointer_to
 
 
 cdef class Constructors:

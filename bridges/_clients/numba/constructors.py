@@ -12,7 +12,7 @@ from bridges._clients.numba.manager import NumbaManager
 from bridges._interop import owners, tensors
 from bridges._interop.contexts import Contexts
 from bridges._interop.numba_arrays import Arrays, Template
-from bridges._interop.pointers import Pointer, pointer_to
+from bridges._interop.pointers import Pointer, hand_out, pointer_to
 
 Function = Callable[..., Any]
 _BAD_ARGUMENTS = TypeError, ValueError, LookupError  # Numba has errors of its own for these.
@@ -85,7 +85,7 @@ class Constructors:
             return {
                 "shape": array.shape,
                 "strides": None,
-                "data": (pointer.ptr, False),
+                "data": (hand_out(pointer), False),
                 "typestr": array.dtype.str,
                 "stream": None,
                 "version": 3,
@@ -124,7 +124,7 @@ class Constructors:
         # PyTorch is told of each kernel and copy that uses a view of its tensor. Keeping a tensor
         # past its end would disturb `reduce-overhead`, which counts those that are alive.
         if not (tensors.is_tensor(keeps) and tensors.loaded().owns(keeps.untyped_storage())):
-            keeps = owners.keep_root(keeps, start, template.nbytes, owner)
+            keeps = owners.keep_root(keeps, start, template.nbytes, owner, False)
         pointer: Any = pointer_to(self._arrays.pointer_class, ptr, template.nbytes, device, keeps)
         pointer._owner = owner
         stream = 0

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bridges._cuda import captures, memory
+from bridges._cuda import memory
 from bridges._cuda.context import gpus
 from bridges._interop.packages import MLIR, NUMBA, NumbaPackage
+from bridges._pool.streams import streams_of
 from bridges._reports.snapshot import HeapStats
 
 _RUNTIMES = {
@@ -46,10 +47,10 @@ def keep_counters(numba: NumbaPackage) -> None:
 def read(numba: NumbaPackage, device: int) -> HeapStats | None:
     """None unless counting is on. Waits for the device, whose context must be current."""
     arrays = counters(numba)
-    if not arrays or captures.paused():
+    if not arrays or streams_of[device].captures.are_keeping():
         return None
     gpu, rows = gpus[device], []
-    gpu.synchronize()
+    gpu.wait_for_all()
     for ptr in {array.device_ctypes_pointer.value for array in arrays}:
         if (where := memory.locate(ptr)) and where.device == device:
             row = np.zeros(5, np.uint64)  # This has a padded flag and the four counters.

@@ -1,8 +1,10 @@
 cimport cython
 
-from bridges._interop.arguments cimport Arguments
+from bridges._interop.arguments cimport Arguments, Work
 from bridges._interop.launch cimport ShortWay
 from bridges._interop.parameters cimport Call
+from bridges._interop.pointers cimport Pointer, block_of
+from bridges._pool.uses cimport mark_in_call
 
 
 cdef class Launches:
@@ -12,3 +14,6 @@ cdef class Launches:
 
     @cython.locals(short_way=ShortWay, call=Call)
     cdef _launch(self, original, config, tuple given)
+    @cython.locals(work=Work)
+    cdef _copy(self, original, tuple given, dict named)
+    cdef _leave_to_numba(self, Work work, stream, call, tuple given, dict named)

@@ -1,4 +1,4 @@
-"""What stands in for Numba's launches and copies, so that their foreign arguments are kept."""
+"""What stands in for Numba's launches and copies, so that we know the streams of their memory."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from bridges._cuda import api
 from bridges._cuda.streams import handle_of
 from bridges._interop import foreign, owners, tensors
-from bridges._interop.arguments import Arguments
+from bridges._interop.arguments import Arguments, Work
 from bridges._interop.launch import ShortWay
 from bridges._interop.numba_arrays import Arrays
+from bridges._interop.ordering import order
+from bridges._interop.pointers import Pointer, block_of
+from bridges._pool.uses import mark_in_call
 
 Function = Callable[..., Any]
 COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
@@ -35,7 +41,10 @@ class Launches:
 
         def launch(config: Any, *given: Any) -> Any:
             stream = handle_of(config._launch_stream or None)
-            return self._leave_to_numba(original, config, given, stream)
+            work = self._work_for(config._extensions, given)
+            if any(map(tensors.is_tensor, work.others)):  # It knows nothing of PyTorch's streams.
+                order(tensors.loaded().current_stream(work.device), stream, work.device)
+            return self._leave_to_numba(work, stream, original, (config, *given), {})
 
         return functools.update_wrapper(launch, original)
 
@@ -43,12 +52,7 @@ class Launches:
         """Replaces one of `COPIES`. Their first two arguments are the ends of the copy."""
 
         def copy(*given: Any, **named: Any) -> Any:
-            result = original(*given, **named)
-            stream = given[3] if len(given) > 3 else named.get("stream")
-            for end in given[:2]:
-                if getattr(type(end), "__cuda_ndarray__", False):
-                    self.arguments.keep_pointer(end.gpu_data, handle_of(stream or None))
-            return result
+            return self._copy(original, given, named)
 
         return functools.update_wrapper(copy, original)
 
@@ -57,35 +61,49 @@ class Launches:
         short_way, stream = self.short_way, config.stream.__cuda_stream__()[1]
         call = None if short_way is None else short_way.launch(config, given, stream)
         if call is not None:
-            if self.arguments.is_safe:
-                for argument in call.foreign:
-                    self.arguments.keep(argument, stream)
-                if call.tensors:
-                    self.arguments.keep_tensors(call.tensors, call.device, stream)
+            self.arguments.after(call)
             return None
         readable = tuple([self._readable(argument, stream) for argument in given])
-        result = self._leave_to_numba(original, config, readable, stream)
+        work = self._work_for(config.dispatcher.extensions, readable)
+        result = self._leave_to_numba(work, stream, original, (config, *readable), {})
         if short_way is not None:
             short_way.learn(config, given)
         return result
 
-    def _leave_to_numba(
-        self, original: Function, config: Any, given: tuple[Any, ...], stream: int
-    ) -> Any:
-        arrays = self.arguments.each(given)
-        # An extension may know how to pass what we cannot read.
-        has_extensions = getattr(getattr(config, "dispatcher", None), "extensions", None)
-        for array in arrays:
-            if tensors.is_tensor(array) and not has_extensions:
+    def _copy(self, original: Function, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        work = Work(api.current_device())
+        stream = given[3] if len(given) > 3 else named.get("stream")
+        for end in given[:2]:
+            if type(end) is np.ndarray:
+                if stream and end.base is not None and tensors.is_pinned(_root_of(end)):
+                    work.others.append(_root_of(end))
+                continue
+            data = getattr(end, "gpu_data", end)
+            if isinstance(data, Pointer) and (block := block_of(data)) is not None:
+                work.blocks.append(block)
+            elif hasattr(end, "__cuda_memory__"):
+                work.others.append(end)
+        handle = handle_of(stream) if hasattr(stream, "__cuda_stream__") else 0
+        return self._leave_to_numba(work, handle, original, given, named)
+
+    def _work_for(self, extensions: object, given: tuple[Any, ...]) -> Work:
+        work = Work(api.current_device())
+        work.others = self.arguments.each(given)
+        if not extensions:  # An extension may know how to pass what we cannot read.
+            for array in filter(tensors.is_tensor, work.others):
                 tensors.check(array)
-        result = original(config, *given)
-        for array in arrays:
-            try:
-                self.arguments.keep(array, stream)
-            except Exception:
-                if not has_extensions:
-                    raise
-        return result
+        return work
+
+    def _leave_to_numba(
+        self, work: Work, stream: int, call: Function, given: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        self.arguments.before(work, stream)
+        try:
+            mark_in_call(work.blocks, True)
+            return call(*given, **named)
+        finally:
+            mark_in_call(work.blocks, False)
+            self.arguments.after(work)
 
     def _readable(self, argument: Any, stream: int) -> Any:
         """numba-cuda asks for a JAX array's memory in a way that JAX refuses, so it gets a view."""
@@ -94,4 +112,11 @@ class Launches:
         it, arrays = foreign.describe(argument, stream), self._arrays
         template = arrays.template(it.dtype, it.strides, "C", *it.shape)
         keeper = owners.keep(argument, it.ptr, template.nbytes, it.capsule)
-        return arrays.read_only(arrays.view(template, it.ptr, 0, keeper.device, keeper))
+        return arrays.read_only(arrays.view(template, it.ptr, 0, keeper.device_id, keeper))
+
+
+def _root_of(array: Any) -> Any:
+    """What a NumPy array takes its memory from."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array

@@ -10,14 +10,16 @@ from typing import Any, ClassVar
 
 from bridges._clients.numba import heap
 from bridges._cuda import memory
-from bridges._engine.blocks import own
-from bridges._engine.pausing import pause
 from bridges._interop import packages
 from bridges._interop.pointers import PointerMaker
-from bridges._policy.installed import installed
-from bridges._policy.pinned import CACHE_BYTES, pinned
-from bridges._policy.pool import Pool
-from bridges._policy.state import PoolState
+from bridges._pool.allocate import allocate_exposed
+from bridges._pool.block import own
+from bridges._pool.device import deferring
+from bridges._pool.figures import available_bytes
+from bridges._pool.installed import installed
+from bridges._pool.pinned import CACHE_BYTES, pinned
+from bridges._pool.pool import Pool
+from bridges._pool.state import PoolState
 from bridges.errors import StateError
 
 _managers: list[type[NumbaManager]] = []  # Those of ours that stand for one class of pool.
@@ -60,13 +62,13 @@ class NumbaManager:
     ) -> Any:
         if mapped or wc or not 0 < size <= CACHE_BYTES // 2:
             return self._base().memhostalloc(size, mapped, portable, wc)
-        block = pinned.allocators.on(self._device).take(size, self._numba.name)
+        block = allocate_exposed(pinned.on(self._device), size, self._numba.name, None)
         context = weakref.proxy(self._context)
         return self._numba.driver.PinnedMemory(context, block.ptr, size, owner=own(block))
 
     def get_memory_info(self) -> Any:
         pool = (self._pool or self._find_pool()).on(self._device)
-        return self._numba.driver.MemoryInfo(free=pool.available_bytes(), total=pool.card_bytes)
+        return self._numba.driver.MemoryInfo(free=available_bytes(pool), total=pool.card_bytes)
 
     def get_ipc_handle(self, memory_pointer: Any) -> Any:
         where = memory.locate(memory_pointer.device_pointer_value or 0)
@@ -86,7 +88,7 @@ class NumbaManager:
 
     @contextlib.contextmanager
     def defer_cleanup(self) -> Iterator[None]:
-        with pause(), self._base().defer_cleanup():
+        with deferring(self._device), self._base().defer_cleanup():
             yield
 
     def _base(self) -> Any:
@@ -100,9 +102,7 @@ class NumbaManager:
     def _bind(self) -> PointerMaker:
         self._pool = pool = self._find_pool()
         pool.on(self._device)
-        self._maker = PointerMaker(
-            self._numba.pointer_class, self._numba.name, pool.allocators, self._device
-        )
+        self._maker = PointerMaker(self._numba.pointer_class, self._numba.name, pool, self._device)
         return self._maker
 
 
@@ -120,7 +120,7 @@ def _with_base(manager: type, numba: packages.NumbaPackage) -> Any:
 
 
 def class_for(pool: PoolState) -> type[NumbaManager]:
-    return next((c for c in _managers if isinstance(pool.public, c._pool_class)), NumbaManager)
+    return next((c for c in _managers if isinstance(pool.users_pool, c._pool_class)), NumbaManager)
 
 
 def serves_another(manager: NumbaManager, pool: PoolState) -> bool:

@@ -14,10 +14,13 @@ from bridges._interop.contexts import Contexts
 from bridges._interop.numba_arrays import arrays_of
 from bridges._interop.packages import NUMBA, NumbaPackage
 from bridges._libraries import LIBRARIES
-from bridges._policy.client import Client
-from bridges._policy.options import Options
+from bridges._pool.client import Client
+from bridges._pool.options import Options
 
-_KEEPING, _FASTER_LAUNCHES = "keeping the foreign arguments of kernels", "faster launches"
+_KEEPING, _FASTER_LAUNCHES = (
+    "following the streams of kernels, and keeping their foreign arguments",
+    "faster launches",
+)
 _FASTER_ARRAYS = "faster new arrays"
 
 
@@ -71,7 +74,9 @@ class Replacements:
             raise LookupError(f"they have not been compared with those of numba-cuda {version}")
         if self._launches is None:
             raise LookupError("its launches cannot be seen")
-        self._short_way = launch.ShortWay(arrays_of(self._numba), self._get_contexts())
+        self._short_way = launch.ShortWay(
+            arrays_of(self._numba), self._get_contexts(), self._launches.arguments
+        )
 
     def _prepare_constructors(self) -> None:
         arrays = arrays_of(self._numba)

@@ -6,6 +6,7 @@ Its pluggable allocator is not used, because with that it loses `record_stream` 
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import warnings
 from collections.abc import Callable
@@ -17,11 +18,13 @@ from bridges._clients.torch.source import Calls, TorchSource
 from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._interop import routing
-from bridges._policy.card import Claim
-from bridges._policy.client import Client, outside, switching
-from bridges._policy.options import SourceKind
-from bridges._policy.recovery import drain_all
-from bridges._policy.state import PoolState
+from bridges._pool import release
+from bridges._pool.card import Claim
+from bridges._pool.client import Client, outside, switching
+from bridges._pool.options import SourceKind
+from bridges._pool.recovery import drain_all
+from bridges._pool.state import PoolState
+from bridges._pool.streams import peer_watchers, stream_finders
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -42,8 +45,11 @@ class TorchClient(Client):
         if backend.current() is None:
             return
         cuda = self._torch.cuda
+        stream_finders[name], peer_watchers[name] = self._streams, self._has_process_group
         with patches.feature(self, patches.CAPTURES):
-            patches.watch_captures(cuda.CUDAGraph, "capture_begin", lambda _: cuda.current_stream())
+            for graph in private_pools.graph_classes():
+                names = "capture_begin", "capture_end"
+                patches.watch_captures(graph, *names, lambda _: cuda.current_stream())
         with patches.feature(self, _DRAWING):
             if patches.CAPTURES in self.features_off:
                 raise LookupError("its captures cannot be seen")
@@ -115,7 +121,7 @@ class TorchClient(Client):
     def empty_cache(self, device: int) -> int:
         cuda = self._torch.cuda
         is_source = self.pool is not None and self.pool.kind.name == "torch"
-        if not cuda.is_initialized() or source.lost_devices or routing.is_under_way():
+        if not cuda.is_initialized() or source.lost_devices or routing.under_way:
             return 0
         if is_source and self.pool and self.pool.if_open(device):
             return 0  # It is trimmed with the pool.
@@ -152,15 +158,37 @@ class TorchClient(Client):
                 with switching:
                     if self.pool is pool:
                         self.join(pool)
-            pool.follow_release_after()
+            release.follow_options()
         except Exception as error:
             warnings.warn(f"bridges could not share with PyTorch: {error}", RuntimeWarning, 1)
 
     def _before_emptying_its_cache(self, original: Callable[..., Any], *args: Any) -> Any:
         """Whoever calls this expects the card to get what was freed, also if we still hold it."""
-        if self.pool is not None and not routing.is_under_way():
-            drain_all(wait=False, pinned=False)
-        return original(*args)
+        try:
+            if self.pool is None or routing.under_way:
+                return original(*args)
+            drain_all(wait=False, with_pinned=False)
+            result = original(*args)
+            # If that has freed anything it has also waited for the device, so more may be done.
+            for pool in self.pool.opened():
+                if pool.held.count() > pool.held.kept.count and pool.streams.become_idle(False):
+                    pool.drain()
+                    original(*args)
+            return result
+        finally:
+            routing.private_slabs.cache_clear()
+
+    def _streams(self, device: int) -> list[tuple[int, object]]:
+        """Those that the program has objects for. PyTorch never destroys a stream of its own."""
+        kind = self._torch.cuda.Stream
+        found = [each for each in gc.get_referrers(kind) if type(each) is kind]
+        own = [each for each in found if each.stream_id != each.cuda_stream and each.cuda_stream]
+        return [(each.cuda_stream, each) for each in own if each.device_index == device]
+
+    def _has_process_group(self) -> bool:
+        """NCCL's kernels run on streams that we never see, and wait there for other processes."""
+        distributed = sys.modules.get("torch.distributed")
+        return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
     def _has_expandable_segments(self) -> bool:
         """Where this version cannot say, the source finds out from the first block."""

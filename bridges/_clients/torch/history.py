@@ -19,7 +19,7 @@ from bridges import _sites as sites
 from bridges._clients import patches
 from bridges._clients.torch import source
 from bridges._clients.torch.lazy_imports import LazyImports
-from bridges._policy import bounds
+from bridges._pool import bounds
 
 _SECONDS_BETWEEN_READINGS = 0.25
 _MOST_ENTRIES = 1_000_000
@@ -63,6 +63,7 @@ class _History:
 
     def start(self) -> None:
         self._lazy_imports.hold_back()
+        source.marking.add(self)
         self.take_over()
         self.read()
         self.live = {ptr: tensor._replace(line=None) for ptr, tensor in self.live.items()}
@@ -74,6 +75,7 @@ class _History:
         self.stop.set()
         self.hand_over()
         self._lazy_imports.allow()
+        source.marking.discard(self)
         self.live, self._ours = {}, set()
 
     def take_over(self) -> None:
@@ -140,7 +142,7 @@ class _History:
         for ptr in self.live.keys() - present.keys() - touched:
             yield now, self.live.pop(ptr), False
         for ptr in present.keys() - self.live.keys() - self._ours - touched:
-            if bounds.start_of_block_around(ptr) is None:
+            if not bounds.is_ours(ptr):
                 line = _line(present[ptr].get("frames", ()))
                 self.live[ptr] = tensor = Tensor(ptr, present[ptr]["requested_size"], line)
                 yield now, tensor, True

@@ -8,10 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from bridges._clients import patches
-from bridges._engine.pausing import pause
-from bridges._interop.routing import under_way
+from bridges._cuda import api
+from bridges._interop.routing import private_slabs, under_way
+from bridges._pool.device import let_others_finish
 
 _BEGIN, _END = "_cuda_beginAllocate", "_cuda_endAllocateToPool"
+
+
+def graph_classes() -> list[Any]:
+    torch = sys.modules["torch"]
+    newer = getattr(getattr(torch, "accelerator", None), "Graph", None)
+    return [torch.cuda.CUDAGraph] + [newer] * (newer is not None)
 
 
 def watch() -> None:
@@ -23,38 +30,49 @@ def watch() -> None:
     for module in (compiled, memory):
         for name in (_END, *beginnings):
             if module is compiled or hasattr(module, name):
-                patches.wrap(module, name, _end if name == _END else _begin)
-    patches.wrap(sys.modules["torch"].cuda.CUDAGraph, "capture_begin", _begin_capture)
+                patches.wrap(module, name, _end_routing if name == _END else _begin_routing)
+    for graph in graph_classes():
+        patches.wrap(graph, "capture_end", _end_capture)
+        patches.wrap(graph, "capture_begin", _begin_capture)
 
 
-def _begin(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
-    with _about_to_begin():
-        result = original(device, pool, *args)
-        under_way.append((device, pool))
-    return result
+def _begin_routing(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
+    with _beginning((device, pool)):
+        return original(device, pool, *args)
 
 
-def _begin_capture(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _about_to_begin():
-        return original(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _about_to_begin() -> Iterator[None]:
-    """Keep other threads out of PyTorch's allocator until the routing has been noted."""
-    token = object()
-    try:
-        under_way.append(token)
-        with pause():  # This lets an allocation or a trim of ours that is under way finish.
-            yield
-    finally:
-        with contextlib.suppress(ValueError):
-            under_way.remove(token)
-
-
-def _end(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
+def _end_routing(original: Callable[..., Any], device: int, pool: object, *args: Any) -> Any:
     try:
         return original(device, pool, *args)
     finally:
-        if (device, pool) in under_way:
-            under_way.remove((device, pool))
+        _end((device, pool))
+
+
+def _begin_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    with _beginning((api.current_device(), id(graph))):
+        return original(graph, *args, **kwargs)
+
+
+def _end_capture(original: Callable[..., Any], graph: Any) -> Any:
+    try:
+        return original(graph)
+    finally:
+        _end((api.current_device(), id(graph)))
+
+
+@contextlib.contextmanager
+def _beginning(routing: tuple[int, object]) -> Iterator[None]:
+    """Get other threads out of PyTorch's allocator before the routing begins."""
+    try:
+        under_way.append(routing)
+        let_others_finish()
+        yield
+    except BaseException:
+        _end(routing)
+        raise
+
+
+def _end(routing: tuple[int, object]) -> None:
+    private_slabs.cache_clear()
+    with contextlib.suppress(ValueError):
+        under_way.remove(routing)

@@ -9,12 +9,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._cuda import captures, memory
+from bridges._cuda import memory
 from bridges._cuda.context import gpus
-from bridges._cuda.streams import LEGACY, Stream
-from bridges._engine.source import Region, Unavailable, Usage
 from bridges._interop import routing
-from bridges._policy.slabs import SlabSource
+from bridges._pool.slabs import SlabSource
+from bridges._pool.source import Region, Unavailable, Usage
 
 NO_IPC = "it has expandable segments on, and that memory has no IPC handle"
 RESET = "cuda.close() has destroyed the memory in its cache"
@@ -22,6 +21,7 @@ STORE = "PyTorch's allocator"
 MARK = "bridges"  # Our blocks carry this in PyTorch's own records of its memory.
 
 lost_devices: set[int] = set()  # Those that were reset after PyTorch had started on them.
+marking: set[object] = set()  # Whoever reads those records is in here. Marks cost time.
 
 
 class Calls:
@@ -53,70 +53,59 @@ class TorchSource(SlabSource):
         super().__init__(device, "torch", 512)
         self._calls, self._automatic = calls, automatic
         self._most_taken = 0
-        self._is_expandable = False
 
     def why_unavailable(self) -> str:
         if self.device in lost_devices:
             return RESET
-        if self._automatic and self._is_expandable:
+        if self._automatic and self.is_expandable:
             return NO_IPC
-        return "it is filling a private pool" if routing.is_under_way() else ""
+        return "it is filling a private pool" if routing.is_under_way(self.device) else ""
 
-    def take(self, nbytes: int, stream: Stream) -> Region:
+    def take(self, nbytes: int, on_legacy: bool) -> Region:
         if self.why_unavailable() or self._is_past_its_fraction(nbytes):
             raise Unavailable
-        if captures.is_found_by_asking():  # Waiting for the default stream would break it.
-            raise Unavailable
         try:
-            region = super().take(nbytes, stream)
+            region = super().take(nbytes, on_legacy)
         except MemoryError:
             if self._automatic and self._fraction() < 1:
                 raise Unavailable from None
             raise
-        if self._automatic and self._is_expandable:  # The setting was turned on after our choice.
-            self.give(region)
+        if self._automatic and self.is_expandable:  # The setting was turned on after our choice.
+            self.give(region, True)
             self.trim()
             raise Unavailable
         self._most_taken = max(self._most_taken, self.taken_bytes + region.size)
         return region
 
-    def take_shared(self, nbytes: int, stream: Stream) -> Region:
-        gpu = gpus[self.device]
-        if stream is not gpu.stream:
-            return self._allocate(nbytes, stream.handle if stream.handle > LEGACY else 0, stream)
-        region = self._allocate(nbytes, 0, None)
+    def take_from(self, nbytes: int, free_list: int) -> Region:
+        calls = self._calls
+        if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
+            calls.set_device(self.device)
+        users_mark = calls.get_mark() if marking else None
         try:
-            # A tensor may have been freed there with work on the default stream still to run.
-            if gpu.is_busy(LEGACY):
-                gpu.link(LEGACY, stream.handle)
-        except BaseException:
-            self.give_back(region)
-            raise
-        return region
-
-    def take_from(self, nbytes: int, free_list: Stream) -> Region:
-        return self._allocate(nbytes, free_list.handle, None)
-
-    def before_give(self, region: Region) -> None:
-        """PyTorch unmaps an expandable segment after a wait for the default stream alone."""
-        gpu = gpus[self.device]
-        if self._is_expandable and gpu.is_busy(gpu.stream.handle):
-            gpu.link(gpu.stream.handle, LEGACY)
+            if users_mark is not None:
+                calls.set_mark(MARK)
+            return Region(self, calls.allocate(nbytes, free_list), nbytes)
+        except calls.out_of_memory:
+            raise MemoryError from None
+        finally:
+            if users_mark is not None:
+                calls.set_mark(users_mark)
 
     def give_back(self, region: Region) -> None:
         self._calls.delete(region.ptr)
 
     def first_seen(self, region: Region) -> None:
         where = memory.locate(region.ptr)
-        self._is_expandable = self._is_expandable or not (where is None or where.exportable)
+        self.is_expandable = self.is_expandable or not (where is None or where.exportable)
 
     def free_idle_slabs(self) -> None:
-        if not (lost_devices or routing.is_under_way()):
+        if not (lost_devices or routing.under_way):
             self._calls.empty_cache()
         self._most_taken = self.taken_bytes
 
     def has_room(self, nbytes: int, idle_bytes: int) -> bool:
-        if self._is_expandable or super().has_room(nbytes, idle_bytes):
+        if self.is_expandable or super().has_room(nbytes, idle_bytes):
             return True
         if idle_bytes < nbytes:
             return False
@@ -139,21 +128,12 @@ class TorchSource(SlabSource):
         taken = self.taken_bytes
         return Usage(taken + ours, taken, also_idle=idle - ours, activity=allocations)
 
+    def surely_fits(self, nbytes: int, limit: int) -> bool:
+        """Reading PyTorch's figures takes ten times as long as its allocation."""
+        return max(self.taken_bytes + nbytes + self.granularity, self._most_taken) <= limit
+
     def store(self) -> object:
         return STORE
-
-    def _allocate(self, nbytes: int, free_list: int, handle: object) -> Region:
-        calls = self._calls
-        if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
-            calls.set_device(self.device)
-        users_mark = calls.get_mark()
-        try:
-            calls.set_mark(MARK)
-            return Region(self, calls.allocate(nbytes, free_list), nbytes, handle)
-        except calls.out_of_memory:
-            raise MemoryError from None
-        finally:
-            calls.set_mark(users_mark)
 
     def _fraction(self) -> float:
         return self._calls.fraction(self.device) if self._calls.fraction else 0.0

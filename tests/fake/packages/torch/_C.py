@@ -13,7 +13,7 @@ driver = tests.fake.activate()
 settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 state = SimpleNamespace(expandable="expandable_segments:True" in settings, fraction=1.0, routings=0)
 thread = threading.local()
-blocks = {}
+blocks, pending = {}, []
 history = SimpleNamespace(is_on=False, entries=[])
 
 
@@ -22,7 +22,11 @@ class OutOfMemoryError(RuntimeError):
 
 
 def _new_slab(nbytes):
-    ptr = driver.allocate(nbytes)
+    mode = driver.cuThreadExchangeStreamCaptureMode(2)  # PyTorch may grow during its own captures.
+    try:
+        ptr = driver.allocate(nbytes)
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
     if state.expandable:
         driver.unexportable.add(ptr)
     return ptr
@@ -38,6 +42,7 @@ caches = [Slabs(_new_slab, _free_slab) for _ in driver.cards]
 
 def _cuda_cudaCachingAllocator_raw_alloc(nbytes, stream):
     nbytes += -nbytes % 512
+    _process_events()
     cache, shelf = caches[driver.device()], (stream, getattr(thread, "pool", (0, 0)))
     try:
         with driver.lock:
@@ -49,11 +54,28 @@ def _cuda_cudaCachingAllocator_raw_alloc(nbytes, stream):
     return ptr
 
 
-def _cuda_cudaCachingAllocator_raw_delete(ptr):
+def _cuda_cudaCachingAllocator_raw_delete(ptr, streams=()):
+    """`streams` are those of `record_stream`, on each of which an event is recorded now."""
     cache, nbytes = blocks.pop(ptr)
     _note("free_requested", ptr, nbytes)
     with driver.lock:
-        cache.give(ptr, nbytes)
+        works = set()
+        for stream in streams:
+            assert stream not in driver.captures, "the event of a free went into a capture"
+            works |= driver.on_stream(stream)
+        if works:
+            pending.append((works, cache, ptr, nbytes))
+        else:
+            cache.give(ptr, nbytes)
+
+
+def _process_events():
+    with driver.lock:
+        for entry in pending[:]:
+            works, cache, ptr, nbytes = entry
+            if all(work.done for work in works):
+                pending.remove(entry)
+                cache.give(ptr, nbytes)
 
 
 def _note(action, ptr, nbytes):
@@ -88,6 +110,8 @@ def _cuda_setMemoryMetadata(metadata):
 
 def _cuda_emptyCache():
     assert not state.routings, "the cache was emptied while allocations were being routed"
+    driver.finish([work for works, *_ in pending for work in works])
+    _process_events()
     with driver.lock:
         for cache in caches:
             cache.trim()

@@ -6,21 +6,37 @@ from types import SimpleNamespace
 import torch._utils_internal
 
 # isort: split
+from tests.fake.hardware import Cache
+from tests.fake.kernels import dlpack_of
 from torch import _C, cuda
 
 __version__ = "2.0.0"
 version = SimpleNamespace(cuda="13.0")
-uint8, strided = "uint8", "strided"
+strided = "strided"
+_pinned = Cache(_C.driver.host.allocate, _C.driver.free)
+
+
+class dtype:
+    itemsize = 1
+
+
+uint8 = dtype()
 
 
 class UntypedStorage:
-    is_cuda = True
+    device = "cuda:0"
 
-    def __init__(self, nbytes):
+    def __init__(self, nbytes, is_cuda=True, exporter=None):
         cuda.init()
-        self._free, self._nbytes = _C._cuda_cudaCachingAllocator_raw_delete, nbytes
-        self._ptr = _C._cuda_cudaCachingAllocator_raw_alloc(nbytes, 0)
-        self.streams = set()
+        self.is_cuda, self._nbytes, self._exporter, self.streams = is_cuda, nbytes, exporter, set()
+        self._free, self._pinned = _C._cuda_cudaCachingAllocator_raw_delete, _pinned
+        self.home = _C._cuda_getCurrentRawStream(0)
+        if exporter is not None:
+            self._ptr = exporter.__cuda_array_interface__["data"][0]
+        elif is_cuda:
+            self._ptr = _C._cuda_cudaCachingAllocator_raw_alloc(nbytes or 1, self.home)
+        else:
+            self._ptr = _pinned.take(nbytes)
 
     def data_ptr(self):
         return self._ptr
@@ -29,36 +45,59 @@ class UntypedStorage:
         return self._nbytes
 
     def resizable(self):
-        return True
+        return self._exporter is None
 
     def __del__(self):
-        if hasattr(self, "_ptr"):
-            self._free(self._ptr)
+        if not hasattr(self, "_ptr") or self._exporter is not None:
+            return
+        if self.is_cuda:
+            self._free(self._ptr, self.streams - {self.home})
+        else:
+            self._pinned.give(self._ptr, self._nbytes)
 
 
 class Tensor:
     """One axis of bytes."""
 
-    is_cuda, dtype, layout, _base = True, uint8, strided, None
+    dtype, layout, _base = uint8, strided, None
     is_nested = is_quantized = requires_grad = conjugated = False
 
-    def __init__(self, nbytes):
-        self._storage, self.shape = UntypedStorage(nbytes), (nbytes,)
+    def __init__(self, nbytes, is_cuda=True, exporter=None):
+        self.is_cuda = is_cuda
+        self.set_(UntypedStorage(nbytes, is_cuda, exporter), 0, (nbytes,), (1,))
+
+    def set_(self, storage, offset, shape, steps):
+        self._storage, self._offset, self.shape, self.nbytes = storage, offset, shape, shape[0]
         data = self.data_ptr(), False
-        interface = {"shape": self.shape, "typestr": "|u1", "data": data, "version": 3}
+        interface = {"shape": shape, "typestr": "|u1", "data": data, "version": 3}
         self.__cuda_array_interface__ = interface
+        return self
+
+    def __dlpack__(self, *, stream=None, **options):
+        if stream != -1 and self.is_cuda:
+            _C.driver.link(_C._cuda_getCurrentRawStream(0), stream or 0)
+        return dlpack_of(self, self.data_ptr(), options)
+
+    def __dlpack_device__(self):
+        return 2 if self.is_cuda else 3, 0
+
+    def is_pinned(self):
+        return not self.is_cuda
+
+    def element_size(self):
+        return 1
 
     def untyped_storage(self):
         return self._storage
 
     def data_ptr(self):
-        return self._storage.data_ptr()
+        return self._storage.data_ptr() + self._offset
 
     def stride(self):
         return (1,)
 
     def get_device(self):
-        return 0
+        return 0 if self.is_cuda else -1
 
     def is_conj(self):
         return self.conjugated
@@ -70,11 +109,22 @@ class Tensor:
         self._storage.streams.add(stream.cuda_stream)
 
 
-nn = SimpleNamespace(Parameter=Tensor)
+class _AcceleratorGraph:
+    """This does what `CUDAGraph` does, and is no subclass of it."""
+
+    _handle, __del__ = None, cuda.CUDAGraph.__del__
+    capture_begin, capture_end = cuda.CUDAGraph.capture_begin, cuda.CUDAGraph.capture_end
 
 
-def empty(nbytes, dtype, device):
-    return torch.Tensor(nbytes)
+nn, accelerator = SimpleNamespace(Parameter=Tensor), SimpleNamespace(Graph=_AcceleratorGraph)
+
+
+def as_tensor(exporter, device):
+    return torch.Tensor(exporter.__cuda_array_interface__["shape"][0], exporter=exporter)
+
+
+def empty(nbytes, dtype, device="cpu", pin_memory=False):
+    return torch.Tensor(nbytes, is_cuda=not pin_memory)
 
 
 def __getattr__(name):

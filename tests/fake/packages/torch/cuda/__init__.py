@@ -1,3 +1,4 @@
+import contextlib
 from types import SimpleNamespace
 
 from torch import _C
@@ -44,18 +45,63 @@ def set_per_process_memory_fraction(fraction):
     _C.state.fraction = fraction
 
 
-def ExternalStream(handle, device=None):
-    return SimpleNamespace(cuda_stream=handle, stream_id=handle)
+class Stream:
+    def __init__(self, handle=None):
+        self.cuda_stream = _C.driver.new_stream(non_blocking=True) if handle is None else handle
+        self.stream_id, self.device_index = int(bool(self.cuda_stream)), 0
+
+    def synchronize(self):
+        _C.driver.cuStreamSynchronize(self.cuda_stream)
+
+
+class ExternalStream(Stream):
+    def __init__(self, handle, device=None):
+        self.cuda_stream = self.stream_id = handle
 
 
 def current_stream(device=None):
-    return SimpleNamespace(cuda_stream=_C._cuda_getCurrentRawStream(device), stream_id=1)
+    return Stream(_C._cuda_getCurrentRawStream(device))
 
 
 def default_stream(device=None):
-    return SimpleNamespace(cuda_stream=0, stream_id=0)
+    return Stream(0)
+
+
+@contextlib.contextmanager
+def stream(new):
+    before, _C.thread.stream = _C._cuda_getCurrentRawStream(0), new.cuda_stream
+    try:
+        yield
+    finally:
+        _C.thread.stream = before
 
 
 class CUDAGraph:
+    """It captures in the strictest mode, and sends the capture's tensors to a private pool."""
+
+    _handle = None
+
     def capture_begin(self):
-        raise NotImplementedError("captures are tested on a GPU")
+        _C.driver.cuStreamBeginCapture(current_stream().cuda_stream, 0)
+        _C.thread.pool = id(self), 0
+        _C.state.routings += 1
+
+    def capture_end(self):
+        del _C.thread.pool
+        _C.state.routings -= 1
+        self._handle = _C.driver.cuStreamEndCapture(current_stream().cuda_stream)
+
+    def __del__(self, destroy=_C.driver.cuGraphDestroy):
+        if self._handle:
+            destroy(self._handle)
+
+
+@contextlib.contextmanager
+def graph(cuda_graph):
+    empty_cache()
+    with stream(Stream()):
+        cuda_graph.capture_begin()
+        try:
+            yield
+        finally:
+            cuda_graph.capture_end()

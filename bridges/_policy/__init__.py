@@ -1,1 +1,0 @@
-"""Pools: their options, limits and recovery, and which source each draws on."""

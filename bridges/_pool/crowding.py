@@ -1,0 +1,79 @@
+"""What we do when too much is held: the only waits that the pool makes of its own accord.
+
+A wait with no end is made only where the library would have made one without us. Any other is
+brief, and then the pool grows or gives up a guess.
+"""
+
+from __future__ import annotations
+
+from bridges._pool.fences import Fence
+from bridges._pool.held import MOST_READY, WAIT_BLOCKS, Held
+from bridges._pool.streams import BRIEFLY
+from bridges._pool.waiting import Lines
+
+# Numba's own manager waits for the device once more than this many of its frees are pending, or
+# more than this share of the card.
+NUMBAS_COUNT, NUMBAS_SHARE = 10, 5
+MOST_GUESSED = 512
+_FOR_A_KERNEL = 0.1  # Seconds. A kernel that is known to use a block is worth more than a guess.
+
+
+def wait_as_numba_would(held: Held) -> bool:
+    """For blocks that are Numba's, or whose address has left. Returns whether it has waited."""
+    awaited, streams = held.awaited, held.streams
+    if not awaited.count or streams.captures.pauses:
+        return False
+    is_full = awaited.nbytes >= held.limit
+    is_overdue = (
+        (is_full and awaited.count > NUMBAS_COUNT)
+        or awaited.count >= MOST_READY
+        or awaited.nbytes > streams.gpu.total_bytes // NUMBAS_SHARE
+    )
+    large = [region for region in awaited.newest() if region.size >= held.limit]
+    fences = [fence for region in large for fence in region.fences or ()]
+    if is_overdue:
+        with streams.gpu.working():
+            _wait_for(fences + _fences_of_oldest(awaited))
+        return True
+    exposed = len(awaited.by_key.get(streams.every, ()))
+    if exposed >= WAIT_BLOCKS or any([fence.stream is streams.every for fence in fences]):
+        if not streams.become_idle(False):
+            return False
+        streams.waits.for_all()
+        return True
+    return bool(fences) and _wait_briefly(held, fences, _FOR_A_KERNEL, False)
+
+
+def is_crowded(held: Held) -> bool:
+    """Whether too much waits for streams of which the blocks' own library would know nothing."""
+    guessed = held.guessed.count + held.handed.count
+    nbytes = held.used.nbytes + held.guessed.nbytes + held.handed.nbytes
+    return nbytes > held.limit or guessed > MOST_GUESSED
+
+
+def wait_for_room(held: Held) -> None:
+    """Give the oldest of those blocks a moment, which is enough unless a stream is slow."""
+    if held.streams.captures.pauses:
+        return
+    if held.used.nbytes > held.guessed.nbytes + held.handed.nbytes:
+        _wait_briefly(held, _fences_of_oldest(held.used), _FOR_A_KERNEL, False)
+    else:  # A loader must not be held to the pace of a stream that only may have its blocks.
+        lines = held.guessed if held.guessed.count else held.handed
+        _wait_briefly(held, _fences_of_oldest(lines), BRIEFLY, True)
+
+
+def _fences_of_oldest(lines: Lines) -> list[Fence]:
+    region = lines.oldest()[1]
+    return [] if region is None else [*(region.fences or ()), *(region.guesses or ())]
+
+
+def _wait_for(fences: list[Fence]) -> None:
+    for fence in reversed(fences):
+        fence.wait()
+
+
+def _wait_briefly(held: Held, fences: list[Fence], seconds: float, always_rest: bool) -> bool:
+    def is_done() -> bool:
+        return all([fence.has_passed() for fence in fences])
+
+    return held.streams.waits.briefly(is_done, seconds, always_rest)

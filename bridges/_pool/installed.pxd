@@ -1,0 +1,5 @@
+from bridges._pool.state cimport PoolState
+
+
+cdef class Installed:
+    cdef public PoolState pool

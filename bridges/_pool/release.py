@@ -1,0 +1,112 @@
+"""`release_after`: a thread that gives idle memory back to the card once the pool is at rest."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+
+from bridges._cuda import api
+from bridges._pool import growth
+from bridges._pool.device import DevicePool
+from bridges._pool.installed import installed
+from bridges._pool.state import PoolState
+
+_LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
+
+# The thread holds this while it works, and so does a reset of a device.
+lock = threading.RLock()
+_starting = threading.Lock()  # This guards `_thread`.
+_thread: threading.Thread | None = None
+_wake, _exiting = threading.Event(), threading.Event()
+
+
+class _Watch:
+    """What has been seen of the pool so far."""
+
+    def __init__(self) -> None:
+        self.activity: object = None
+        self.quiet_since = 0.0
+        self.left_after_release: object = None
+
+
+def follow_options(_: object = None) -> None:
+    """Run the thread while the installed pool has the option, but not before CUDA has started."""
+    global _thread
+    _wake.set()
+    with _starting:
+        if _thread is None and _seconds() is not None and api.is_started():
+            _thread = threading.Thread(target=_run, name="bridges release_after", daemon=True)
+            atexit.register(_stop)
+            _thread.start()
+
+
+def _seconds() -> float | None:
+    pool = installed.pool
+    return None if pool is None or _exiting.is_set() else pool.options.release_after
+
+
+def _stop() -> None:
+    """The thread must not be inside CUDA while Python exits."""
+    _exiting.set()
+    _wake.set()
+    if (thread := _thread) and api.device_count:
+        thread.join()
+
+
+def _run() -> None:
+    global _thread
+    watch = _Watch()
+    while True:
+        _wake.clear()
+        with _starting:
+            seconds = _seconds()
+            if seconds is None:
+                _thread = None
+                atexit.unregister(_stop)
+                return
+        # The program will meet a broken context by itself.
+        with lock, contextlib.suppress(RuntimeError, MemoryError):
+            _look(_pools_in_use(installed.pool), watch, seconds)
+        _wake.wait(max(0.002, min(seconds / _LOOKS_IN_A_WAIT, _LONGEST_NAP)))
+
+
+def _pools_in_use(state: PoolState | None) -> list[DevicePool]:
+    """A library's allocator may be in use on a device where we have not allocated yet."""
+    devices = filter(api.has_context, range(api.device_count))
+    return [] if state is None else [state.on(device) for device in devices]
+
+
+def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
+    """All devices must be at rest, because PyTorch empties its cache on all of them at once."""
+    activity, now = [*map(_activity, pools)], time.monotonic()
+    if activity != watch.activity:
+        watch.activity, watch.quiet_since = activity, now
+        return
+    if now - watch.quiet_since < seconds or [*map(_left, pools)] == watch.left_after_release:
+        return
+    if not all([_is_idle(pool) for pool in pools]):
+        return
+    for pool in pools:
+        pool.trim()
+        for _, give_back in tuple(growth.neighbours.values()):
+            pool.call_held(give_back, pool.device)
+    watch.activity = [*map(_activity, pools)]
+    watch.left_after_release = [*map(_left, pools)]
+
+
+def _activity(pool: DevicePool) -> object:
+    """This changes whenever we or the source's own users allocate."""
+    return pool, pool.blocks_made, pool.usage().activity
+
+
+def _left(pool: DevicePool) -> object:
+    """This changes whenever there may be something more to give back."""
+    graphs = len(pool.locked(pool.held.graphs))
+    return pool.blocks_made, pool.locked(pool.held.count), graphs, pool.usage()
+
+
+def _is_idle(pool: DevicePool) -> bool:
+    """A trim waits for the device, and no thread can launch a kernel meanwhile."""
+    return not pool.streams.captures.in_progress and pool.streams.become_idle(True)

@@ -1,0 +1,92 @@
+"""A pool as the rest of bridges sees it. Users see `Pool`, whose public members are few."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from bridges._cuda import api
+from bridges._pool.block import Block
+from bridges._pool.device import DevicePool
+from bridges._pool.options import Options, SourceKind
+from bridges._weak import WeakSet
+
+states: WeakSet[PoolState] = WeakSet()
+
+
+class PoolState:
+    """What a pool's devices have in common. A device is opened at its first use, and no sooner."""
+
+    def __init__(self, kind: SourceKind, users_pool: Any = None) -> None:
+        self.users_pool = users_pool  # The `Pool` that the user holds, if there is one.
+        self.name = kind.name
+        self.home = kind  # The pool's own. It stands by while another is in use.
+        self.kind = kind  # The one in use.
+        self.is_named = True  # The user chose it by name, so it draws on no source but its own.
+        self.options = Options()
+        self.allocations: dict[int, Block] = {}
+        self.callbacks: list[Callable[[int], object]] = []
+        # Each is called with a device that has opened, or has changed its source or its limit.
+        self.listeners: list[Callable[[DevicePool], None]] = []
+        self._offered: SourceKind | None = None
+        self._opening = threading.RLock()  # This guards additions to `_devices`.
+        self._devices: dict[int, DevicePool] = {}
+        self._only: DevicePool | None = None  # With one GPU, the driver need not be asked which.
+        states.add(self)
+
+    def here(self) -> DevicePool:
+        """The pool on the calling thread's device."""
+        if self._only is not None:
+            return self._only
+        pool = self.on(api.current_device())
+        if api.device_count == 1:
+            self._only = pool
+        return pool
+
+    def on(self, device: int) -> DevicePool:
+        """The pool on `device`. Its first use there gives that device a context."""
+        pool = self._devices.get(device)
+        return self._open(device) if pool is None else pool
+
+    def if_open(self, device: int) -> DevicePool | None:
+        return self._devices.get(device)
+
+    def opened(self) -> list[DevicePool]:
+        """The pool on each device that it has used, in the order of the devices."""
+        return [pool for _, pool in sorted(self._devices.copy().items())]
+
+    def forget(self, device: int) -> None:
+        self._devices.pop(device, None)
+        self._only = None
+
+    def draws_on(self, thing: object) -> bool:
+        return self.kind.draws_on(thing)
+
+    def configure(self, options: Options) -> None:
+        self.options = options
+        for pool in self.opened():
+            pool.configure()
+
+    def offer(self, kind: SourceKind | None) -> None:
+        """A library offers its allocator as a better source, or takes the offer back."""
+        if (kind is None) != (self._offered is None):
+            self._offered = kind
+            self.choose_source()
+
+    def choose_source(self) -> None:
+        """An offer is taken unless the user has set up the pool's own source."""
+        if self.is_named and self.kind.name == self.name:
+            return
+        with self._opening:
+            self.kind = self.home if self.home.is_users() else self._offered or self.home
+            for pool in self.opened():
+                pool.follow_kind()
+
+    def _open(self, device: int) -> DevicePool:
+        with self._opening:
+            pool = self._devices.get(device)
+            if pool is None:
+                pool = self._devices[device] = DevicePool(self, device)
+                pool.announce()
+        return pool

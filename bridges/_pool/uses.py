@@ -1,0 +1,180 @@
+"""Noting which streams touch a live block, and working out what it must wait for when it is freed.
+
+This is what PyTorch's `record_stream` does, but nobody has to call it.
+"""
+
+from __future__ import annotations
+
+import threading
+
+from bridges._pool.block import Block
+from bridges._pool.captures import Keeper
+from bridges._pool.fences import Fence, KnownStream
+from bridges._pool.source import ANYWHERE, CURRENT, SEEN, Region
+from bridges._pool.streams import Streams
+
+_NUMBAS = frozenset(["numba", "numba-cuda-mlir"])
+_this_thread = threading.get_ident
+
+
+def before_use(blocks: list[Block], streams: Streams, stream: KnownStream) -> None:
+    """Work on these blocks is about to be queued on `stream`. It must follow their last owners."""
+    for block in blocks:
+        region = block._region
+        if region is not None and region.last_owner is not None:
+            if region.home is not streams.legacy or stream is not streams.legacy:
+                _follow_last_owner(region, region.last_owner, streams, stream)
+
+
+def _follow_last_owner(region: Region, fence: Fence, streams: Streams, stream: KnownStream) -> None:
+    with streams.gpu.working():
+        # Asking also records the fence. On the home stream, that keeps it ahead of this launch,
+        # which may be a long one that other streams must not wait for.
+        if fence.has_passed():
+            region.last_owner = None
+        elif stream is not region.home:
+            fence.hold_back(stream.handle)
+
+
+def after_use(blocks: list[Block], streams: Streams, stream: KnownStream) -> Fence | None:
+    """Work on these blocks has just been queued on `stream`, or with no fence captured there."""
+    if stream.capture is not None:
+        _use_in_graph(blocks, stream, stream.capture)
+        return None
+    fence = streams.fence_after_use(stream)
+    for block in blocks:
+        region = block._region
+        if region is not None and (stream is not streams.legacy or region.home is not stream):
+            if region.uses is None:
+                region.uses = {stream: fence}
+            else:
+                region.uses[stream] = fence
+    return fence
+
+
+def _use_in_graph(blocks: list[Block], stream: KnownStream, graph: Keeper) -> None:
+    for block in blocks:
+        region = block._region
+        if region is not None:
+            _keep(region, [graph])
+            home = region.home
+            if home is not None and home.capture is not None and home is not stream:
+                region.home = None  # The capture has forked, so no one stream orders its uses.
+
+
+def expose(block: Block, reach: int) -> None:
+    """The block's address is going where we cannot follow it."""
+    region = block._region
+    if region is not None and region.reach < reach:
+        region.reach = reach
+
+
+def note_address_read(block: Block) -> None:
+    """Someone has read the address of a Numba array that lies in `block`."""
+    region = block._region
+    if region is not None and region.reach == SEEN and region.caller != _this_thread():
+        # Numba alone covers every stream for its own arrays, and none for its views of others.
+        region.reach = ANYWHERE if region.ptr else CURRENT
+
+
+def mark_in_call(blocks: list[Block], is_in_call: bool) -> None:
+    """In a launch or a copy that we see, Numba's own reads of an address do not count."""
+    thread = _this_thread() if is_in_call else 0
+    for block in blocks:
+        if block._region is not None:
+            block._region.caller = thread
+
+
+def move_home(block: Block, streams: Streams, stream: KnownStream) -> None:
+    """The block is about to be freed in the order of `stream`, as RMM and cuda.core do it."""
+    region = block._region
+    if region is None or region.home is None:
+        return
+    if stream.capture is not None:
+        _use_in_graph([block], stream, stream.capture)
+        return
+    if stream is not streams.legacy:
+        streams.fence_after_use(stream)
+    was_on_legacy, region.home = region.home is streams.legacy, stream
+    if was_on_legacy and stream is not streams.legacy:
+        after_use([block], streams, streams.legacy)  # Its uses there were not noted.
+
+
+def begin_life(region: Region, streams: Streams, home: KnownStream | None) -> None:
+    region.home = home
+    region.born = streams.clock
+    region.reach = SEEN if home is None else CURRENT
+    region.keepers = None
+    if streams.captures.in_progress:
+        _keep(region, streams.captures.of_thread(_this_thread()))
+    if home is not None and home.capture is not None:
+        _keep(region, [home.capture])
+
+
+def end_life(region: Region, streams: Streams, block: Block, is_safe: bool) -> None:
+    """Set what the region must wait for. This makes no call to the driver."""
+    has_seen_changes = region.born != streams.clock
+    if has_seen_changes or streams.captures.in_progress or streams.captures.pauses:
+        _add_keepers(region, streams, block)
+    home, uses = region.home, region.uses
+    region.uses = region.fences = region.guesses = None
+    if home is not None and home.capture is not None:
+        # As in CuPy's own pool, a captured loop does not need new memory for every pass.
+        is_plain = not (has_seen_changes or uses or home.capture.has_ended)
+        if is_plain and region.reach == CURRENT and len(region.keepers or ()) == 1:
+            return
+        region.home = home = None
+    if home is None:
+        region.last_owner = None
+    elif home is streams.legacy or home.owner is not None or block.library == "cupy":
+        region.last_owner = home.next_fence()
+    else:
+        region.last_owner = home.last  # `move_home` has just recorded that.
+    if not is_safe:
+        streams.has_unsafe_frees = True
+        return
+    if uses is not None:
+        if home is not None:
+            uses.pop(home, None)
+        region.fences = list(uses.values())
+    if region.reach == ANYWHERE:
+        region.fences = [*(region.fences or ()), streams.every.next_fence()]
+    elif region.reach == CURRENT:
+        is_alone = home is streams.legacy and not (has_seen_changes or streams.current)
+        if not is_alone or region.source.host_visible:
+            _add_guesses(region, streams, streams.current_in(block._freed_by))
+
+
+def _add_keepers(region: Region, streams: Streams, block: Block) -> None:
+    captures = streams.captures
+    _keep(region, captures.of_thread(block._freed_by))
+    if region.reach != SEEN:
+        _keep(region, captures.ours_since(region.born))
+    if block.library in _NUMBAS:
+        _keep(region, captures.pauses)
+
+
+def _keep(region: Region, keepers: list[Keeper]) -> None:
+    if keepers:
+        region.keepers = list(dict.fromkeys([*(region.keepers or ()), *keepers]))
+
+
+def _add_guesses(region: Region, streams: Streams, frees_on: KnownStream) -> None:
+    """Guess that each stream which was current in CuPy during the block's life has used it."""
+    guesses, legacy = [], streams.legacy
+    region.is_handed_over = False
+    for stream in (legacy, *streams.active()):
+        has_switched = stream.switched_at > region.born
+        is_current = streams.is_legacy_current() if stream is legacy else bool(stream.threads)
+        if stream is not region.home and (is_current or has_switched):
+            fence = stream.next_fence() if is_current or stream is legacy else stream.last
+            if fence is not None and not fence.is_known_to_have_passed():
+                guesses.append(fence)
+                if has_switched or stream is frees_on:
+                    region.is_handed_over = True
+    if region.source.host_visible and region.last_owner is not None:
+        guesses.append(region.last_owner)  # The next owner may write from the host at once.
+    if region.home is None and region.ptr:  # With no home to fall back on, it has to wait.
+        region.fences = guesses + (region.fences or [])
+    else:
+        region.guesses = guesses

@@ -1,0 +1,1 @@
+"""The rule: a program that works without `bridges.install()` works with it."""
