@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from bridges._cuda import api
+from bridges._cuda import api, graphs
 from bridges._cuda.api import call
 from bridges._cuda.context import gpus
+from bridges._cuda.streams import LEGACY
 from bridges.errors import StateError
 
 _PORTABLE = 1
@@ -90,6 +91,8 @@ def wait_for_frees(device: int) -> None:
     gpu = gpus[device]
     gpu.wait_for_all()
     gpu.synchronize(gpu.stream.handle)
+    if not graphs.is_capturing(LEGACY):
+        gpu.synchronize(LEGACY)
 
 
 class StreamOrderedPool:

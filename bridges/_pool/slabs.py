@@ -29,9 +29,8 @@ class SlabSource(Source):
     def __init__(self, device: int, name: str, granularity: int) -> None:
         super().__init__(device, name, granularity)
         self.is_quiet = True
-        self.is_expandable = (
-            False  # It unmaps idle memory after a wait for its list's stream alone.
-        )
+        # An expandable source unmaps idle memory after a wait for its list's stream alone.
+        self.is_expandable = False
         self._streams = streams_of[device]
         self._own_lists: dict[tuple[int, bool], int] = {}
         self._slabs: dict[int, int] = {}  # The size of each slab that we have had a block from.

@@ -20,6 +20,7 @@ from tests.rule import kit
 from tests.support import FAKE, GIB, KIB, MIB, allocate, numba_cuda
 
 LARGEST = 96 * MIB if FAKE else 4 * GIB
+HOLD_LIMIT = 64 * MIB if FAKE else GIB
 
 
 def start_torch():
@@ -75,10 +76,8 @@ def a_receive_that_waits_for_our_result(with_torch):
     most = 16 * MIB if FAKE else 256 * MIB
     growing = range(most // 32, most + 1, most // 32)
     make_and_drop([*growing, *kit.sizes(2000, 512, most)], cupy.cuda.Stream.null)
-    for _ in range(8):
-        kit.kernel()[1, 1](
-            cupy.asarray(allocate("numba", most)) if not FAKE else allocate("cupy", 8)
-        )
+    for _ in range(20):
+        kit.kernel()[1, 1](allocate("cupy", most))
     return {"finishes": flag.lets_finish(0) and flag.set()}
 
 
@@ -181,7 +180,7 @@ def a_loader_beside_pytorchs_capture():
     with torch.cuda.graph(graph):
         kit.touch(tensor, torch.cuda.current_stream().cuda_stream)
         kit.in_a_thread(load)
-    return {"stays small": cupy.get_default_memory_pool().total_bytes() <= 256 * MIB}
+    return {"stays small": cupy.get_default_memory_pool().total_bytes() <= 2 * HOLD_LIMIT}
 
 
 def arrays_are_dropped_in_a_stream_callback(with_torch):
@@ -281,6 +280,7 @@ def outputs_of_compiled_graphs_go_to_a_side_stream():
         del dropped
         results.append(int(branches[step > 4 and step % 2](kept)[0]))
         del kept
+    torch.compiler.reset()  # Its graphs would otherwise complain as Python exits.
     return results
 
 

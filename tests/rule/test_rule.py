@@ -65,8 +65,12 @@ def test_the_outcome_is_the_same_without_and_with_install(name, arguments, expec
     def outcome(options):
         code = f"from tests.rule.programs import main; main(*{[*options, name, *arguments]!r})"
         quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        return json.loads(script(code, XLA_PYTHON_CLIENT_PREALLOCATE="false", **quiet))
+        try:
+            return json.loads(script(code, XLA_PYTHON_CLIENT_PREALLOCATE="false", **quiet))
+        except AssertionError as error:
+            return str(error)
 
     with ThreadPoolExecutor(2) as threads:
         without, with_us = threads.map(outcome, ([], ["--install"]))
-    assert (without, with_us) == (expected, expected)
+    assert without == expected, f"Without install(): {without}"
+    assert with_us == expected, f"With install(): {with_us}"

@@ -19,6 +19,8 @@ NO_IPC = "it has expandable segments on, and that memory has no IPC handle"
 RESET = "cuda.close() has destroyed the memory in its cache"
 STORE = "PyTorch's allocator"
 MARK = "bridges"  # Our blocks carry this in PyTorch's own records of its memory.
+# While a blocking stream is capturing, PyTorch refuses to grow with these words, and does no harm.
+_CANNOT_GROW_NOW = "depend on a capturing blocking stream"
 
 lost_devices: set[int] = set()  # Those that were reset after PyTorch had started on them.
 marking: set[object] = set()  # Whoever reads those records is in here. Marks cost time.
@@ -88,6 +90,10 @@ class TorchSource(SlabSource):
             return Region(self, calls.allocate(nbytes, free_list), nbytes)
         except calls.out_of_memory:
             raise MemoryError from None
+        except RuntimeError as error:
+            if _CANNOT_GROW_NOW in str(error):
+                raise Unavailable from None
+            raise
         finally:
             if users_mark is not None:
                 calls.set_mark(users_mark)

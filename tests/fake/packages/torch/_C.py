@@ -22,6 +22,12 @@ class OutOfMemoryError(RuntimeError):
 
 
 def _new_slab(nbytes):
+    if driver._blocking_captures() and not _cuda_getCurrentRawStream(0):
+        # PyTorch asks whether its current stream is capturing, and takes this answer for an error.
+        raise RuntimeError(
+            "CUDA error: operation would make the legacy stream depend on a capturing blocking "
+            "stream"
+        )
     mode = driver.cuThreadExchangeStreamCaptureMode(2)  # PyTorch may grow during its own captures.
     try:
         ptr = driver.allocate(nbytes)
