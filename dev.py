@@ -39,7 +39,7 @@ MODULES = {
 
 # The tests that are run a second time, on the files as they run where there is no C compiler.
 ENGINE_TESTS = """captures exhaustion graphs holding interrupts lifetime model ordering pools scale
-    streams threads tracking views"""
+    streams threads tracking views waits"""
 # The tests that also run on a GPU with the lowest versions. None of them needs JAX or cuDF.
 LOWEST_GPU_TESTS = "cupy graphs launch numba pools rmm views"
 BUILT = VENV / "built"

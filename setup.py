@@ -16,7 +16,8 @@ from setuptools.errors import BaseError, CCompilerError
 # passes through them on its way to or from the pool, and no signal handler runs in compiled code.
 WITHOUT_TYPES = """
     _interrupts _sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
-    _pool/borrowed _pool/bounds _pool/crowding _pool/growth _pool/pinned _pool/slabs
+    _pool/borrowed _pool/bounds _pool/callbacks _pool/crowding _pool/growth _pool/pauses
+    _pool/pinned _pool/settings _pool/slabs
     _interop/ordering _interop/owners _interop/routing _interop/tensors
     _clients/cuda_core _clients/cupy/streams _clients/torch/source
     cupy_pool direct_pool driver_pool rmm_pool

@@ -10,7 +10,7 @@ from bridges._clients.plugin import InstallingManager
 from bridges._clients.torch import backend
 from bridges._cuda import api
 from bridges._cuda.context import gpus
-from bridges._cuda.memory import StreamOrderedPool, wait_for_frees
+from bridges._cuda.memory import StreamOrderedPool
 from bridges._cuda.streams import LEGACY
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool
@@ -67,7 +67,6 @@ class _DriverSource(Source):
         self._pool.free(region.ptr, LEGACY if on_legacy else gpus[self.device].stream.handle)
 
     def trim(self) -> None:
-        wait_for_frees(self.device)
         self._pool.trim()
 
     def usage(self) -> Usage:

@@ -13,8 +13,8 @@ from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
 from bridges._graph_pool import GraphPool
 from bridges._interop import packages
 from bridges._interop.cupy_streams import as_cupy_stream
-from bridges._pool.device import let_others_finish
 from bridges._pool.installed import installed
+from bridges._pool.pauses import let_others_finish
 from bridges._pool.streams import streams_of
 from bridges.errors import DriverError, StateError
 

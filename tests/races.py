@@ -117,7 +117,7 @@ class Trials:
         ptr, check = peek(owner), late(owner)
         del owner
         small = nbytes < HOLD_LIMIT
-        for _ in range((WAIT_BLOCKS + 8) * small):  # These are enough to end a batch.
+        for _ in range((WAIT_BLOCKS + 16) * small):  # These are enough to end a batch.
             allocate(frees, nbytes)
         takers, target = [], None
         while target is None and len(takers) < (3 * WAIT_BLOCKS if small else 2):

@@ -131,14 +131,14 @@ def churn(pool, fake):
 def launch(fake, array, stream=0):
     """Pass `array` to a Numba kernel on the fake driver, and return that kernel's work."""
     cuda, ptr = numba_cuda(), peek(array)
-    _kernel()[1, 1, cuda.external_stream(stream) if stream else 0](array)
+    idle_kernel()[1, 1, cuda.external_stream(stream) if stream else 0](array)
     work = fake.work[-1]
     work.ptr, work.nbytes = ptr, getattr(array, "nbytes", None) or array.size
     return work
 
 
 @functools.cache
-def _kernel():
+def idle_kernel():
     kernel = numba_cuda().jit(lambda values: None)
     kernel.compile("(u1[::1],)")  # Compiling at a launch would leave its argument in a cycle.
     return kernel

@@ -3,10 +3,12 @@
 import contextlib
 import gc
 
+import cupy
 import pytest
 
 import bridges
-from tests.support import KIB, MIB, address, allocate, launch, peek
+from tests.support import KIB, MIB, address, allocate, idle_kernel, launch, numba_cuda, peek
+from tests.test_holding import is_reused_early
 from tests.test_streams import in_a_thread, loose
 
 pytestmark = pytest.mark.fake
@@ -208,3 +210,47 @@ def test_pytorch_is_not_told_of_a_stream_for_a_tensor_of_reduce_overhead(fake, m
     assert plain.untyped_storage().streams and not output.untyped_storage().streams
     del output
     assert ptr not in torch._C.blocks, "we kept it alive"
+
+
+def test_a_captured_loop_reuses_its_temporary_while_a_loader_changes_streams():
+    def load():
+        with side:
+            pass
+
+    bridges.install("cupy")
+    side, seen = loose(), set()
+    with loose() as stream:
+        stream.begin_capture()
+        for _ in range(10):
+            array = allocate("cupy", MIB)
+            seen.add(address(array))
+            in_a_thread(load)
+            del array
+        stream.end_capture()
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("leaves_the_stream", [False, True])
+def test_the_output_of_a_bare_capture_waits_for_later_work_on_its_stream(fake, leaves_the_stream):
+    bridges.install("cupy")
+    with loose() as stream:
+        with bare_capture(fake, stream.ptr) as graphs:
+            output = allocate("cupy", MIB)
+        ptr = fake.run(address(output), MIB, stream.ptr).ptr
+        fake.cuGraphDestroy(graphs[0])
+        del output
+        with cupy.cuda.Stream.null if leaves_the_stream else contextlib.nullcontext():
+            allocate("numba", 8 * MIB)
+            assert not is_reused_early(fake, ptr, MIB, "numba")
+
+
+def test_an_array_that_many_graphs_have_used_forgets_those_that_are_gone(fake):
+    bridges.install("cupy")
+    weights, stream = allocate("numba", KIB), loose()
+    launch(fake, weights)
+    kernel = idle_kernel()[1, 1, numba_cuda().external_stream(stream.ptr)]
+    for _ in range(100):
+        stream.begin_capture()
+        kernel(weights)
+        stream.end_capture()
+    assert len(weights.gpu_data.block._region.keepers) < 20

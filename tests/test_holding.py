@@ -1,7 +1,9 @@
 """No early reuse, shown on the fake driver, which finishes work only when told to."""
 
+import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -158,6 +160,32 @@ def test_a_block_under_a_copy_is_not_reused(fake, cuda, library, copy):
     assert not is_reused_early(fake, ptr, KIB, library)
 
 
+def test_a_copy_may_be_on_a_stream_of_another_device(fake, cuda):
+    bridges.install("cupy")
+    with cuda.gpus[1]:
+        array = cuda.to_device(np.arange(4), stream=cuda.stream())
+    assert array.copy_to_host().tolist() == [0, 1, 2, 3]
+
+
+def test_numba_keeps_no_copy_of_an_address_for_a_launch_that_we_cannot_read(fake, cuda):
+    class Unwrap:
+        def prepare_args(self, kind, value, **_):
+            return kind, getattr(value, "array", value)
+
+    bridges.install("cupy")
+    kernel = cuda.jit("(u1[::1],)", extensions=[Unwrap()])(lambda values: None)
+    array, stream = allocate("numba", MIB), fake.new_stream(non_blocking=True)
+    kernel[1, 1](array)
+    fake.finish()
+    kernel[1, 1, cuda.external_stream(stream)](
+        SimpleNamespace(array=array, _numba_type_=array._numba_type_)
+    )
+    ptr = fake.run(peek(array), MIB, stream).ptr
+    del array
+    gc.collect()
+    assert not is_reused_early(fake, ptr, MIB, "numba")
+
+
 def test_a_block_is_found_by_its_address_if_need_be(fake):
     bridges.install("cupy")
     owner = allocate("cupy", MIB)
@@ -273,6 +301,7 @@ def test_defer_cleanup_keeps_numbas_arrays_and_no_others(pool, cuda):
         numbas |= {address(allocate("numba", 2 * MIB)) for _ in range(10)}
         cupys = {address(allocate("cupy", 2 * MIB)) for _ in range(5)}
         assert (len(numbas), len(cupys), bridges.snapshot().held_bytes) == (15, 1, 30 * MIB)
+    allocate("numba", 2 * MIB)
     assert bridges.snapshot().held_bytes == 0
 
 

@@ -100,6 +100,22 @@ def test_a_forked_child_frees_nothing_and_cannot_allocate(after_litter):
     """)
 
 
+@pytest.mark.fake
+def test_a_fork_beside_a_loader_thread_calls_no_driver_in_the_child():
+    script("""
+        import os, warnings, bridges, cupy
+        from concurrent.futures import ThreadPoolExecutor
+        warnings.simplefilter("ignore", DeprecationWarning)
+        bridges.install()
+        with ThreadPoolExecutor(1) as loader:
+            loader.submit(cupy.cuda.Stream(non_blocking=True).use).result()
+            fake.calls.clear()
+            if not (child := os.fork()):
+                os._exit(len(fake.calls))
+            assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 @pytest.mark.parametrize("name", ["cupy", "direct"])
 def test_old_arrays_of_every_age_cannot_free_new_ones_after_close(name):
     script(f"""

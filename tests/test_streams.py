@@ -1,6 +1,8 @@
 """A block follows CuPy's streams, and a stream that is stuck holds up nothing else."""
 
+import _thread
 import contextlib
+import queue
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +13,8 @@ import pytest
 import bridges
 from bridges._cuda.streams import Stream
 from bridges._interop.cupy_streams import as_cupy_stream
-from bridges._pool.crowding import MOST_GUESSED, NUMBAS_COUNT
-from bridges._pool.held import WAIT_BLOCKS
-from tests.support import KIB, MIB, address, allocate, launch, peek, script
+from bridges._pool.crowding import MOST_GUESSED
+from tests.support import KIB, MIB, address, allocate, launch, script
 from tests.test_holding import SIZES, is_reused_early
 
 pytestmark = pytest.mark.fake
@@ -162,6 +163,66 @@ def test_a_block_leaves_its_home_only_after_work_that_was_queued_there_unseen(fa
     assert not is_reused_early(fake, ptr, 8 * MIB, "numba")
 
 
+def test_nor_does_it_leave_another_threads_own_stream_which_we_cannot_ask(fake):
+    def work():
+        cupy.cuda.Stream.ptds.use()
+        return fake.run(address(array := allocate("cupy", 100 * MIB)), array.size, 2).ptr
+
+    bridges.install("cupy")
+    with ThreadPoolExecutor(1) as thread:
+        ptr = thread.submit(work).result()
+        assert not is_reused_early(fake, ptr, 100 * MIB)
+
+
+def test_a_large_region_at_home_is_cut_up_for_smaller_requests_once_it_is_finished(fake):
+    bridges.install()
+    with loose() as home:
+        fake.finish([fake.run(address(allocate("cupy", 1500 * MIB)), 1500 * MIB, home.ptr)])
+        assert len([allocate("cupy", 200 * MIB) for _ in range(5)]) == 5
+
+
+def test_a_loader_needs_few_blocks_while_the_other_threads_stream_is_idle():
+    bridges.install("cupy", hold_limit="1GiB")
+    with current_in_another_thread(cupy.cuda.Stream.null), loose():
+        assert len({address(allocate("cupy", MIB)) for _ in range(2000)}) < 70
+
+
+def test_a_stream_that_was_destroyed_is_not_touched_from_another_thread(fake):
+    bridges.install("cupy")
+    handle = fake.new_stream(non_blocking=True)
+    with current_in_another_thread(as_cupy_stream(handle)):
+        fake.cuStreamDestroy(handle)
+        for _ in range(100):
+            allocate("cupy", 8 * MIB)
+        assert not fake.misuses
+        assert fake.new_stream(non_blocking=True) == handle  # That thread will fence it as it ends.
+
+
+def test_an_array_that_meets_many_streams_forgets_only_those_that_are_done(fake):
+    bridges.install("cupy")
+    weights = allocate("numba", KIB)
+    stuck = launch(fake, weights, fake.new_stream(non_blocking=True))
+    for _ in range(300):
+        fake.finish([launch(fake, weights, fake.new_stream(non_blocking=True))])
+    assert len(weights.gpu_data.block._region.uses) < 20
+    del weights
+    assert not is_reused_early(fake, stuck.ptr, KIB, "numba")
+
+
+@pytest.mark.parametrize("library", ["cupy", "numba"])
+def test_a_thread_that_python_did_not_start_gives_memory_back_too(pool, fake, library):
+    def work():
+        try:
+            fake.select(0)
+            outcome.put(len([address(allocate(library, n * MIB)) for n in range(100, 400, 20)]))
+        except Exception as error:
+            outcome.put(repr(error))
+
+    outcome = queue.Queue()
+    _thread.start_new_thread(work, ())
+    assert outcome.get() == 15
+
+
 def test_streams_that_come_and_go_leave_nothing_behind(fake):
     bridges.install("cupy", hold_limit="16MiB")
     streams_before = len(fake._streams)
@@ -282,38 +343,6 @@ def test_small_arrays_need_no_wait_and_few_fences(fake):
         allocate("cupy", KIB)
         work = launch(fake, allocate("numba", KIB))
     assert not work.done and not fake.host_waits and fake.calls["cuEventRecord"] < 150
-
-
-@pytest.mark.parametrize("has_left", [True, False])
-def test_numbas_free_waits_for_a_stuck_stream_no_sooner_than_without_us(fake, has_left):
-    bridges.install("cupy", hold_limit="16MiB")
-    stuck = fake.new_stream(non_blocking=True)
-    for count in range(1, 3 * NUMBAS_COUNT):
-        array = allocate("numba", 20 * MIB)
-        kernel = launch(fake, array, stuck)
-        (address if has_left else peek)(array)
-        del array
-        assert count > NUMBAS_COUNT or not kernel.done
-        assert bridges.snapshot().held_bytes <= NUMBAS_COUNT * 20 * MIB
-
-
-def test_a_large_numba_array_goes_back_at_once_as_it_does_without_us(fake):
-    bridges.install()
-    kernel = launch(fake, allocate("numba", 500 * MIB), fake.new_stream(non_blocking=True))
-    assert kernel.done and bridges.snapshot().held_bytes == 0
-    kernel = launch(fake, allocate("numba", 100 * MIB))
-    assert not kernel.done and bridges.snapshot().held_bytes == 0
-
-
-def test_one_wait_for_the_device_serves_a_batch_of_arrays_whose_address_has_left(fake):
-    bridges.install("cupy")
-    seen = {address(allocate("numba", KIB)) for _ in range(10 * WAIT_BLOCKS)}
-    assert fake.calls["cuMemFree"] == 10 and len(seen) == WAIT_BLOCKS
-    with loose() as known:
-        stuck = fake.run(0, 0, known.ptr)
-    for _ in range(2 * WAIT_BLOCKS):
-        address(allocate("numba", KIB))
-    assert not stuck.done
 
 
 @pytest.mark.parametrize("library", ["numba", "cupy", "rmm"])

@@ -161,6 +161,7 @@ def test_a_failure_at_any_call_of_uninstall_leaves_it_done_or_undone(cuda, fake)
     for number in itertools.count():
         pool, calls = bridges.install("cupy", limit="1GiB"), itertools.count()
         allocate("numba", MIB)
+        cuda.mapped_array(1)  # Its free is queued, and is made as Numba gets its manager back.
 
         def fail(name, calls=calls, number=number):
             return 999 * ("Ctx" not in name and next(calls) == number)

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._clients import patches
-from bridges._cuda.memory import StreamOrderedPool, wait_for_frees
+from bridges._cuda.memory import STEP_BYTES, StreamOrderedPool
 from bridges._pool import growth
 from bridges._pool.card import Claim
 from bridges._pool.client import Client, outside
+from bridges._pool.settings import follow_terms
 from bridges._pool.state import PoolState
 from bridges._reports.card import PROCESS
 from bridges._reports.snapshot import LibraryRecord
@@ -26,7 +27,6 @@ _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # JAX 0.12 also takes a fraction as a policy. It passes this one when the user has set none.
 _POLICY, _DEFAULT_POLICY = "memory_fraction_policy", "0.75+"
 _ASYNC = "cuda_async"
-_WORTH_A_WAIT = 32 << 20  # The driver reserves memory in steps of this size.
 
 
 class JaxClient(Client):
@@ -66,21 +66,16 @@ class JaxClient(Client):
 
     def empty_cache(self, device: int) -> int:
         """The driver gives idle memory back only at a wait, and JAX may not have made one since."""
-        if self._idle_bytes(device) < _WORTH_A_WAIT:
+        if self._idle_bytes(device) < STEP_BYTES:
             return 0
-        pool = StreamOrderedPool(device, default=True)
-        before = pool.read("RESERVED_MEM_CURRENT")
-        wait_for_frees(device)
-        pool.trim()
-        return max(0, before - pool.read("RESERVED_MEM_CURRENT"))
+        return StreamOrderedPool(device, default=True).trim()
 
     def _idle_bytes(self, device: int) -> int:
         """What it has freed into the driver's pool, where that is not our source."""
         is_source = self.pool is not None and self.pool.draws_on(StreamOrderedPool)
         if is_source or not self._uses_the_drivers_pool():
             return 0
-        pool = StreamOrderedPool(device, default=True)
-        return pool.read("RESERVED_MEM_CURRENT") - pool.read("USED_MEM_CURRENT")
+        return StreamOrderedPool(device, default=True).idle_bytes()
 
     def claims(self, device: int) -> list[Claim]:
         backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
@@ -116,7 +111,7 @@ class JaxClient(Client):
         if pool is not None:
             self.attach(pool)
             for device_pool in pool.opened():
-                device_pool.follow_terms()  # JAX has overwritten a setting of the driver's pool.
+                follow_terms(device_pool)  # JAX has overwritten a setting of the driver's pool.
         return backend
 
     def _uses_the_drivers_pool(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 from bridges._cuda.streams import handle_of
 from bridges._pool.client import Client
-from bridges._pool.device import let_others_finish
+from bridges._pool.pauses import let_others_finish
 from bridges._pool.streams import streams_here
 
 # What looking for a name that is gone, or using one that has changed, can raise.

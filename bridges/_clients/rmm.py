@@ -21,6 +21,7 @@ from bridges._pool.allocate import make_room
 from bridges._pool.card import Claim
 from bridges._pool.client import Client, clients, outside, through_us
 from bridges._pool.device import DevicePool
+from bridges._pool.settings import follow_terms
 from bridges._pool.state import PoolState
 from bridges._reports.card import LIVE
 from bridges._reports.snapshot import LibraryRecord
@@ -216,7 +217,7 @@ class RmmClient(Client):
             return
         if not is_ours(rmm.mr.get_per_device_resource(device)):
             return
-        pool.follow_terms()
+        follow_terms(pool)
         native = _native_resource(pool)
         with self._setting:  # Another thread may have uninstalled the pool meanwhile.
             if self._serves is pool.state and is_ours(rmm.mr.get_per_device_resource(device)):

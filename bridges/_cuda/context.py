@@ -169,3 +169,12 @@ class _Gpus(dict[int, Gpu]):
 
 
 gpus = _Gpus()  # Looking a device up creates its context.
+
+
+def device_of(stream: int) -> int:
+    if stream > PER_THREAD and api.device_count > 1 and not api.cu.cuStreamIsCapturing(stream)[1]:
+        context = call("cuStreamGetCtx", stream)
+        for gpu in list(gpus.values()):
+            if gpu.context == context:
+                return gpu.device
+    return api.current_device()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 from bridges._cuda import api, graphs
@@ -20,6 +21,7 @@ _POINTER_ATTRIBUTES = (
     "RANGE_SIZE",
     "IS_LEGACY_CUDA_IPC_CAPABLE",
 )
+STEP_BYTES = 32 << 20  # A stream-ordered pool reserves memory in steps of this size.
 _NEVER = (1 << 64) - 1
 
 # For each stream-ordered pool: the release threshold that we found, and who of ours has raised it.
@@ -86,15 +88,6 @@ def copy_peer(
     call("cuMemcpyPeerAsync", dst, dst_context, src, src_context, nbytes, stream)
 
 
-def wait_for_frees(device: int) -> None:
-    """A stream-ordered pool gives back only what was freed by work that is known to be done."""
-    gpu = gpus[device]
-    gpu.wait_for_all()
-    gpu.synchronize(gpu.stream.handle)
-    if not graphs.is_capturing(LEGACY):
-        gpu.synchronize(LEGACY)
-
-
 class StreamOrderedPool:
     """The pool that `cuMemAllocAsync` uses on a device: the user's choice, or the default."""
 
@@ -143,10 +136,25 @@ class StreamOrderedPool:
         call("cuMemFreeAsync", ptr, stream)
 
     def trim(self) -> int:
-        """Returns the bytes that the card got."""
-        before = self.read("RESERVED_MEM_CURRENT")
+        """Wait for the device, and give it what is idle. Returns the bytes that the card got."""
+        gpu, before = gpus[self._device], self.read("RESERVED_MEM_CURRENT")
+        ours = gpu.stream.handle
+        gpu.wait_for_all()
+        # The driver gives memory back only after a wait for the very stream that it was freed on.
+        if not graphs.is_capturing(LEGACY):
+            gpu.synchronize(LEGACY)
+        gpu.synchronize(ours)
         call("cuMemPoolTrimTo", self.handle, 0)
+        # We do not know the other streams, so what they freed is taken and freed again on ours.
+        if self.idle_bytes() >= STEP_BYTES:
+            with contextlib.suppress(MemoryError):
+                self.free(self.allocate(self.idle_bytes(), ours), ours)
+            gpu.synchronize(ours)
+            call("cuMemPoolTrimTo", self.handle, 0)
         return max(0, before - self.read("RESERVED_MEM_CURRENT"))
+
+    def idle_bytes(self) -> int:
+        return self.read("RESERVED_MEM_CURRENT") - self.read("USED_MEM_CURRENT")
 
     def restart_peak(self) -> None:
         self._set("USED_MEM_HIGH", 0)

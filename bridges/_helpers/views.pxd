@@ -1,8 +1,9 @@
 cimport cython
 
-from bridges._interop.pointers cimport Pointer, hand_out
+from bridges._interop.pointers cimport Pointer, block_of, hand_out
 from bridges._helpers.loaded cimport Loaded
 from bridges._interop.numba_arrays cimport Arrays, Template
+from bridges._pool.uses cimport fix_last_owner
 
 cdef Loaded _loaded
 

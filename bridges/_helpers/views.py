@@ -17,7 +17,7 @@ from bridges._interop.pointers import Pointer, block_of, hand_out
 from bridges._pool.block import Block
 from bridges._pool.source import ANYWHERE
 from bridges._pool.streams import streams_of
-from bridges._pool.uses import before_use, expose, note_address_read
+from bridges._pool.uses import before_use, expose, fix_last_owner, note_address_read
 
 _loaded = loaded  # Compiled code reaches this without looking a name up.
 
@@ -45,6 +45,7 @@ def _to_numba(array: Any, stream: Any) -> Any:
     template = arrays.seen.get(key) or arrays.first_seen(*key)
     if type(memory) is _loaded.cupy_shared:
         keeps = memory._owner
+        fix_last_owner(block_of(keeps))
     else:
         keeps = owners.keep(array, data.ptr + template.start, template.nbytes)
     producer = _loaded.cupy_stream().ptr
@@ -60,6 +61,7 @@ def _any_to_numba(arrays: Arrays, array: Any, stream: Any) -> Any:
     template = arrays.template(it.dtype, it.strides, "C", *it.shape)
     keeps = owners.keep(array, it.ptr + template.start, template.nbytes, it.capsule)
     device = owners.place_of(keeps)[0]
+    fix_last_owner(block_of(keeps))
     if it.stream is not None:
         order(it.stream, consumer, device)
     view = arrays.view(template, it.ptr, arrays.numba.stream(stream), device, keeps)

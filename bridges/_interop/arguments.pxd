@@ -17,6 +17,8 @@ cdef class Work:
     cdef readonly KnownStream stream
     cdef public object follower
 
+    cdef start(self, device)
+
 
 @cython.final
 cdef class Arguments:

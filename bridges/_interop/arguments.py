@@ -28,6 +28,10 @@ class Work:
     """One launch or copy. Whoever makes it sorts its arguments into the first three lists."""
 
     def __init__(self, device: int) -> None:
+        self.start(device)
+
+    def start(self, device: int) -> None:
+        """A launch calls this on a bare object, which is quicker than a call of the class."""
         self.device = device
         self.blocks: list[Block] = []
         self.tensors: list[Any] = []

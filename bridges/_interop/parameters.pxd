@@ -11,6 +11,8 @@ cdef class Call(Work):
     cdef readonly list key, values
     cdef readonly bint has_cupys
 
+    cdef start(self, device)
+
 
 cdef class Reader:
     cdef object _array_class, _view_class, _cupy_class, _shared_class

@@ -36,8 +36,8 @@ _SCALARS = {
 class Call(Work):
     """The arguments of one launch."""
 
-    def __init__(self, device: int) -> None:
-        Work.__init__(self, device)
+    def start(self, device: int) -> None:
+        Work.start(self, device)
         # Calls with equal keys get the same compiled kernel from Numba.
         self.key: list[object] = [device]
         self.values: list[Any] = []
@@ -61,7 +61,8 @@ class Reader:
 
     def read(self, arguments: tuple[Any, ...], device: int) -> Call | None:
         """None if any argument is of a kind that only Numba understands."""
-        call = Call(device)
+        call = Call.__new__(Call)
+        call.start(device)
         for argument in arguments:
             if not self._add(call, argument):
                 return None

@@ -5,7 +5,7 @@ from bridges._pool.device cimport DevicePool
 from bridges._pool.fences cimport KnownStream
 from bridges._pool.held cimport Held
 from bridges._pool.source cimport Source
-from bridges._pool.uses cimport expose
+from bridges._pool.uses cimport expose, fix_last_owner
 
 cdef object _LARGEST
 cdef long long _BLOCKS_BETWEEN_POLLS

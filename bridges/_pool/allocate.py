@@ -17,12 +17,13 @@ from bridges._pool.held import BATCH_BLOCKS
 from bridges._pool.refusal import error_for
 from bridges._pool.source import ANYWHERE
 from bridges._pool.streams import our_capture_here
-from bridges._pool.uses import expose
+from bridges._pool.turns import NUMBAS_SHARE
+from bridges._pool.uses import expose, fix_last_owner
 from bridges._sizes import whole
 
 _LARGEST = 1 << 60  # No source has this much, and sums of such sizes still fit in 64 bits.
 _BYTES_WORTH_A_SECOND = 8 << 30  # We wait this long for idle memory, rather than grow beside it.
-_BLOCKS_BETWEEN_POLLS = 512
+_BLOCKS_BETWEEN_POLLS = 512  # This is a power of two, because a division would be slow.
 _ROOMIEST = 8  # When it must, a request takes a region of up to this many times its size.
 
 
@@ -41,10 +42,14 @@ def allocate(pool: DevicePool, nbytes: int, library: str, home: KnownStream | No
             return in_graph
     if home is None and not pool.held.is_safe:
         return allocate_exposed(pool, nbytes, library, None)
-    if pool.blocks_made % _BLOCKS_BETWEEN_POLLS == _BLOCKS_BETWEEN_POLLS - 1:
+    if not (pool.blocks_made + 1) & (_BLOCKS_BETWEEN_POLLS - 1):
         _poll(pool, home)  # A loop that always finds a ready region must still move the rest along.
     block = pool.reuse(nbytes, _most_for(pool, nbytes), library, home)
-    return _allocate_slowly(pool, nbytes, library, home) if block is None else block
+    if block is None:
+        block = _allocate_slowly(pool, nbytes, library, home)
+    if home is not None and home.owner is None and home is not pool.streams.legacy:
+        fix_last_owner(block)  # No other thread could record a fence on this stream.
+    return block
 
 
 def allocate_exposed(pool: DevicePool, nbytes: int, library: str, stream: Any) -> Block:
@@ -78,7 +83,11 @@ def _most_for(pool: DevicePool, nbytes: int) -> int:
     """The largest region that may serve a request. A small one may have an eighth to spare."""
     least = pool.supply.rounded(nbytes)
     spare = least >> 3 if least < pool.held.batch_bytes else 0
-    return least + spare - spare % pool.supply.source.granularity
+    return least + (spare & -pool.supply.source.granularity)
+
+
+def _most_if_short(pool: DevicePool, nbytes: int) -> int:
+    return min(_ROOMIEST * nbytes, nbytes + pool.held.limit)
 
 
 def _allocate_slowly(
@@ -130,7 +139,7 @@ def _reuse_after_asking(
         crowding.wait_for_room(held)
         pool.call_held(held.poll, home)
     if crowding.is_crowded(held):
-        fifth = pool.card_bytes // crowding.NUMBAS_SHARE
+        fifth = pool.card_bytes // NUMBAS_SHARE
         keeps_newest = held.guessed.nbytes + held.handed.nbytes <= fifth
         if held.used.nbytes > fifth:
             pool.call_held(held.order_home, home)
@@ -138,7 +147,7 @@ def _reuse_after_asking(
     block = pool.reuse(nbytes, most, library, home)
     ready = held.at_home.get(home)
     if block is None and ready is not None and ready.nbytes > held.limit:
-        block = pool.reuse(nbytes, _ROOMIEST * nbytes, library, home)
+        block = pool.reuse(nbytes, _most_if_short(pool, nbytes), library, home)
     return block
 
 
@@ -150,7 +159,7 @@ def _reuse_at_any_price(
     pool.call_held(pool.held.poll, home)
     pool.call_held(pool.held.order_home, home)
     pool.call_held(pool.held.drop_guesses, 0, 0, False)
-    return pool.reuse(nbytes, _ROOMIEST * nbytes, library, home)
+    return pool.reuse(nbytes, _most_if_short(pool, nbytes), library, home)
 
 
 def _make_way(pool: DevicePool, nbytes: int, library: str, home: KnownStream | None) -> None:

@@ -8,35 +8,30 @@ from __future__ import annotations
 
 from bridges._pool.fences import Fence
 from bridges._pool.held import MOST_READY, WAIT_BLOCKS, Held
+from bridges._pool.ready import by_age
+from bridges._pool.source import Region
 from bridges._pool.streams import BRIEFLY
 from bridges._pool.waiting import Lines
 
-# Numba's own manager waits for the device once more than this many of its frees are pending, or
-# more than this share of the card.
-NUMBAS_COUNT, NUMBAS_SHARE = 10, 5
 MOST_GUESSED = 512
 _FOR_A_KERNEL = 0.1  # Seconds. A kernel that is known to use a block is worth more than a guess.
 
 
-def wait_as_numba_would(held: Held) -> bool:
+def wait_as_numba_would(held: Held, is_turn: bool) -> bool:
     """For blocks that are Numba's, or whose address has left. Returns whether it has waited."""
     awaited, streams = held.awaited, held.streams
     if not awaited.count or streams.captures.pauses:
         return False
-    is_full = awaited.nbytes >= held.limit
-    is_overdue = (
-        (is_full and awaited.count > NUMBAS_COUNT)
-        or awaited.count >= MOST_READY
-        or awaited.nbytes > streams.gpu.total_bytes // NUMBAS_SHARE
-    )
+    if is_turn and (awaited.nbytes >= held.limit or awaited.count >= MOST_READY):
+        with streams.gpu.working():
+            for region in _all_but_the_newest(awaited, held.limit // 2, MOST_READY // 2):
+                for fence in reversed(region.fences or []):
+                    fence.wait()
+        return True
     large = [region for region in awaited.newest() if region.size >= held.limit]
     fences = [fence for region in large for fence in region.fences or ()]
-    if is_overdue:
-        with streams.gpu.working():
-            _wait_for(fences + _fences_of_oldest(awaited))
-        return True
-    exposed = len(awaited.by_key.get(streams.every, ()))
-    if exposed >= WAIT_BLOCKS or any([fence.stream is streams.every for fence in fences]):
+    is_batch = is_turn and len(awaited.by_key.get(streams.every, ())) >= WAIT_BLOCKS
+    if is_batch or any([fence.stream is streams.every for fence in fences]):
         if not streams.become_idle(False):
             return False
         streams.waits.for_all()
@@ -67,9 +62,12 @@ def _fences_of_oldest(lines: Lines) -> list[Fence]:
     return [] if region is None else [*(region.fences or ()), *(region.guesses or ())]
 
 
-def _wait_for(fences: list[Fence]) -> None:
-    for fence in reversed(fences):
-        fence.wait()
+def _all_but_the_newest(lines: Lines, nbytes: int, count: int) -> list[Region]:
+    """The regions that must go, so that no more than these are left."""
+    regions = sorted(lines.regions(), key=by_age)
+    while regions and count and regions[-1].size <= nbytes:
+        nbytes, count = nbytes - regions.pop().size, count - 1
+    return regions
 
 
 def _wait_briefly(held: Held, fences: list[Fence], seconds: float, always_rest: bool) -> bool:

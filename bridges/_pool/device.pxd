@@ -3,13 +3,15 @@ cimport cython
 from bridges._guarded cimport Guarded
 from bridges._pool.block cimport Block
 from bridges._pool.fences cimport KnownStream
-from bridges._pool.held cimport Held, may_call_driver
+from bridges._pool.held cimport Held
 from bridges._pool.index cimport RegionIndex
 from bridges._pool.source cimport Region
 from bridges._pool.streams cimport Streams
 from bridges._pool.supply cimport Supply
+from bridges._pool.turns cimport Turns
 from bridges._pool.uses cimport begin_life, end_life
 
+cdef int CURRENT
 cdef list _observers
 cdef object _this_thread
 
@@ -18,14 +20,16 @@ cdef class DevicePool(Guarded):
     cdef readonly object state, device, card_bytes, growth
     cdef readonly Streams streams
     cdef readonly bint on_card, is_open, frozen
-    cdef public object library_limit
+    cdef public object library_limit, kind
     cdef readonly dict allocations
     cdef readonly long long live_bytes, blocks_made
     cdef public long long peak_bytes
     cdef readonly RegionIndex index
     cdef readonly Held held
     cdef readonly Supply supply
-    cdef object _is_exiting, _due_for, _kind, __weakref__
+    cdef readonly Turns turns
+    cdef bint _is_turn
+    cdef object _is_exiting, _due_for, __weakref__
 
     cpdef working(self)
     @cython.locals(block=Block, region=Region)
@@ -42,7 +46,10 @@ cdef class DevicePool(Guarded):
     cdef _announce(self, Block block)
     @cython.locals(block=Block)
     cpdef _apply(self, change)
-    @cython.locals(region=Region, is_of_earlier_source=cython.bint)
+    @cython.locals(
+        region=Region, is_of_earlier_source=cython.bint, is_counted=cython.bint,
+        is_deferred=cython.bint, is_turn=cython.bint,
+    )
     cdef _hold(self, Block block)
     cdef _add_region(self, Region region)
     cpdef _after_changes(self)

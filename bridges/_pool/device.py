@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,19 +14,19 @@ from bridges._interrupts import absorb
 from bridges._leak import leak
 from bridges._pool import crowding
 from bridges._pool.block import Block, observers
-from bridges._pool.captures import Keeper
+from bridges._pool.callbacks import may_call_driver, note_driver_call
 from bridges._pool.fences import KnownStream
 from bridges._pool.growth import Growth
-from bridges._pool.held import Held, may_call_driver
+from bridges._pool.held import Held
 from bridges._pool.index import RegionIndex
-from bridges._pool.source import ANYWHERE, Region, Source, Terms, Usage
+from bridges._pool.source import ANYWHERE, CURRENT, Region, Source, Usage
 from bridges._pool.streams import streams_of
 from bridges._pool.supply import Supply
-from bridges._pool.uses import begin_life, end_life
-from bridges._sizes import MIB, in_bytes
+from bridges._pool.turns import Turns
+from bridges._pool.uses import begin_life, end_life, leave_home
+from bridges._sizes import MIB
 from bridges._weak import WeakSet
 
-_LARGE_BYTES = 128 * MIB
 _PAGE_BYTES = 2 * MIB  # The driver hands memory out in pages of this size.
 _LONGEST_CHAIN = 10_000
 
@@ -45,6 +43,7 @@ class DevicePool(Guarded):
     """Every public method takes the lock itself. No wait for a stream is made under the lock.
 
     `state` is the `PoolState` that this belongs to. It is kept alive for as long as any block is.
+    That gives a new one its options through `settings.configure`.
     """
 
     def __init__(self, state: Any, device: int) -> None:
@@ -64,12 +63,13 @@ class DevicePool(Guarded):
         self.index = RegionIndex()
         self.held = Held(self.streams, self.index, self._to_drop)
         self._due_for: str | None = None  # The library of a free that `catch_up` has yet to follow.
-        self._kind = state.kind
+        self.turns = Turns(self.card_bytes)
+        self._is_turn = False  # Whether Numba would have waited in that free.
+        self.kind = state.kind  # That of the source from which new blocks come.
         with self.working():
             standby = functools.partial(state.home.open, device)
-            self.supply = Supply(self.held, self._kind.open(device), standby)
+            self.supply = Supply(self.held, self.kind.open(device), standby)
         self.growth = Growth(self.supply)
-        self.configure()
         device_pools.add(self)
 
     @property
@@ -85,6 +85,7 @@ class DevicePool(Guarded):
         """The conditions under which a source may be called."""
         if not api.device_count:
             api.start()  # In a forked child, this raises the error that names the fork.
+        note_driver_call()
         return self.streams.gpu.working()
 
     # Handing blocks out.
@@ -184,9 +185,9 @@ class DevicePool(Guarded):
         if library is None or self.frozen or self._lock.is_mine() or not may_call_driver():
             return
         try:
-            self._due_for = None
+            is_turn, self._is_turn, self._due_for = self._is_turn, False, None
             self.submit(self._poll_if_allowed)
-            if crowding.wait_as_numba_would(self.held):
+            if crowding.wait_as_numba_would(self.held, is_turn):
                 self.submit(self._poll_if_allowed)
             if self.supply.others():
                 with self.working():
@@ -194,12 +195,6 @@ class DevicePool(Guarded):
                         self.submit(self._trim_others_if_allowed)
         except BaseException as error:
             absorb(error)
-
-    def end_pause(self) -> None:
-        """`defer_cleanup()` has ended, so do what the frees inside it would have done."""
-        self.call_held(self.held.poll_graphs, sys.maxsize)
-        self._due_for = "numba"
-        self.catch_up()
 
     def call_held(self, work: Any, *args: Any) -> None:
         """Call a method of `held` that asks the driver, unless this thread is changing it now."""
@@ -238,7 +233,7 @@ class DevicePool(Guarded):
         before = self.usage().total_bytes()
         self.drain()
         if not keep or self.usage().idle_bytes() > keep:
-            self._trim_sources()
+            self.trim_sources()
             # Most sources can only give back whole slabs, so what is to be kept is taken again.
             missing = (keep - self.usage().idle_bytes()) // _PAGE_BYTES * _PAGE_BYTES
             if missing > 0 and self.source.caches:
@@ -251,71 +246,12 @@ class DevicePool(Guarded):
         with self.working():
             return self.supply.usage()
 
-    # Following the pool's options and its kind of source.
-
-    def configure(self) -> None:
-        options = self.state.options
-        limit = None if options.limit is None else in_bytes(options.limit, self.card_bytes)
-        limit = min([n for n in (limit, self.library_limit) if n is not None], default=None)
-        holds = self.source.caches or options.hold_limit is not None
-        hold_bytes = options.hold_bytes(self.card_bytes, limit) if holds else 0
-        if options.stream_safe and self.streams.has_unsafe_frees and not options.is_resting:
-            self.streams.has_unsafe_frees = False
-            self.streams.waits.for_all()
-        self.locked(self.held.configure, hold_bytes, options.stream_safe, self.source.is_shared)
-        is_new_limit = limit != self.limit
-        if is_new_limit:
-            self.drain()
-        elif self.index.regions:
-            self.call_held(self.held.poll, None)
-        large_bytes = min(_LARGE_BYTES, self.card_bytes // 256)
-        self.follow_terms(Terms(limit, options.stream_safe, large_bytes, options.is_resting))
-        if is_new_limit:
-            if limit is not None and (self.usage().reserved or 0) > limit:
-                self._trim_sources()
-            self.announce()
-
-    def follow_terms(self, terms: Terms | None = None) -> None:
-        """Have the source follow the terms and the user's settings, if need be by a successor."""
-        with self.working():
-            is_replaced = self.locked(self.supply.follow, terms or self.supply.terms)
-        if is_replaced:
-            self._leave_earlier_sources()
-
-    def follow_kind(self) -> None:
-        """Take new blocks from the pool's present kind of source. Older ones go back to theirs."""
-        kind = self.state.kind
-        if kind is self._kind:
-            return
-        with self.working():
-            if kind is self.state.home:
-                self.locked(self.supply.move_back)
-            else:
-                self.locked(self.supply.move_to, kind.open(self.device))
-        self._kind = kind
-        self.follow_terms()
-        self._leave_earlier_sources()
-        self.announce()
-
     def announce(self) -> None:
         for listener in tuple(self.state.listeners) if self.is_open else ():
             with self.working():
                 listener(self)
 
-    def _leave_earlier_sources(self) -> None:
-        self.call_held(self.held.place_again)
-        self.drain(False)
-        with self.working():
-            left = self.supply.idle_elsewhere() + sum(
-                [r.size for r in self.locked(self.held.regions)]
-            )
-        if left > self.card_bytes // crowding.NUMBAS_SHARE or (
-            left and self.streams.become_idle(True)
-        ):
-            self.drain()
-            self.call_held(self.supply.trim_others)
-
-    def _trim_sources(self) -> None:
+    def trim_sources(self) -> None:
         with self.working():
             self.locked(self.supply.trim)
         self.announce()  # A source may have replaced what a library reaches natively.
@@ -407,8 +343,15 @@ class DevicePool(Guarded):
         is_of_earlier_source = region.source is not self.supply.source and (
             not region.source.reusable or region.size >= self.held.batch_bytes
         )
+        if region.size >= self.held.limit and block.library == "rmm" and self.held.is_safe:
+            if region.home is not self.streams.legacy:
+                leave_home(region)  # RMM's own free would wait, and so let others have the memory.
+        is_counted, is_deferred = region.reach != CURRENT, bool(self.streams.captures.pauses)
+        is_turn = is_counted and self.turns.is_turn(block.nbytes, is_deferred)
         if self.held.add(region) or is_of_earlier_source:
             self._due_for = block.library
+        if is_turn and self.held.is_worth_a_wait():
+            self._due_for, self._is_turn = block.library, True
 
     def _add_region(self, region: Region) -> None:
         pools_with_regions.add(self)
@@ -465,26 +408,3 @@ class DevicePool(Guarded):
         for region in list(self.index.regions.values()):
             if region not in in_a_list:
                 self.held.hold_for_all(region)
-
-
-def let_others_finish() -> None:
-    """Wait until any allocation, free or trim that another thread has under way is done."""
-    for pool in device_pools:
-        pool.locked(bool)
-
-
-@contextlib.contextmanager
-def deferring(device: int) -> Iterator[None]:
-    """Keep the arrays that Numba frees on `device`, and make no wait of our own accord."""
-    pause, pauses = Keeper(), streams_of[device].captures.pauses
-    try:
-        pauses.append(pause)
-        yield
-    finally:
-        let_others_finish()
-        pause.has_ended = True
-        with contextlib.suppress(ValueError):
-            pauses.remove(pause)
-        for pool in pools_with_regions.copy():
-            if pool.device == device:
-                pool.end_pause()

@@ -31,10 +31,11 @@ cdef class KnownStream:
     cdef public object owner, capture
     cdef readonly set threads
     cdef public long long switched_at
-    cdef readonly Fence last
+    cdef public Fence last
     cdef Fence _next
 
     @cython.locals(fence=Fence)
     cpdef Fence next_fence(self)
+    cdef bint is_kept(self)
     cdef bint may_be_touched(self) except -1
     cpdef record(self, Fence fence)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from bridges._pool.captures import Capture
 EVERY_STREAM = -1
 
 _SPINNING, _NAP, _LONGEST_REST = 0.0005, 0.0001, 2.0  # Seconds.
-_REST_AFTER_A_WAIT = 20  # A wait that was in vain is not repeated for this many times as long.
+_REST_AFTER_A_WAIT = 50  # A wait that was in vain is not repeated for this many times as long.
 
 
 class Waits:
@@ -103,11 +104,13 @@ class Fence:
 
     def hold_back(self, handle: int) -> None:
         """Keep the later work of a stream behind this fence, on the GPU where that is legal."""
-        if not self.has_passed() and self.event is not None:
-            if graphs.is_capturing(handle):  # A graph cannot wait for work outside it.
-                self.wait()
-            else:
-                self.gpu.make_wait(handle, self.event)
+        if self.has_passed():
+            return
+        is_capturing = graphs.is_capturing(handle)  # A graph cannot wait for work outside it.
+        if self.event is not None and not is_capturing:
+            self.gpu.make_wait(handle, self.event)
+        elif self.event is not None or not (is_capturing and handle == self.stream.handle):
+            self.wait()
 
     def __del__(self) -> None:
         if getattr(self, "event", None) is not None:
@@ -118,7 +121,7 @@ class KnownStream:
     """A stream that blocks were taken or used on. Inside each capture it counts as a new one.
 
     A stream may be destroyed at any time, and the driver does not check handles. So we touch one
-    only while the program uses it, while it is current in CuPy, or while we keep its `owner`.
+    only while we keep its `owner`, or from a thread that is using it or has it current in CuPy.
     """
 
     def __init__(self, waits: Waits, handle: int, number: int = 0) -> None:
@@ -141,15 +144,18 @@ class KnownStream:
 
     def latest_fence(self) -> Fence | None:
         """A fence behind all the work that we can know of."""
-        is_within_reach = self.owner is not None or bool(self.threads)
-        return self.next_fence() if is_within_reach else self.last
+        return self.next_fence() if self.is_kept() else self.last
+
+    def is_kept(self) -> bool:
+        """Whether we or some thread still have it, so that a new fence can yet be recorded."""
+        return self.owner is not None or bool(self.threads)
 
     def may_be_touched(self) -> bool:
         if self.handle == LEGACY:
             return True
         if self.handle == PER_THREAD:  # That handle means another stream in each thread.
             return not graphs.is_capturing(PER_THREAD) and id_of(PER_THREAD) == self.number
-        if self.owner is None and not self.threads:
+        if self.owner is None and threading.get_ident() not in self.threads:
             return False
         return not graphs.is_capturing(self.handle)
 

@@ -8,9 +8,8 @@ from bridges._pool.streams cimport Streams
 from bridges._pool.waiting cimport Lines
 
 cdef int SEEN, ANYWHERE
-cdef long long _TURNS_OF_A_LOOP
+cdef long long _LAPS_OF_A_LOOP
 
-cpdef bint may_call_driver() except -1
 
 
 @cython.final
@@ -23,7 +22,7 @@ cdef class Held:
     cdef readonly dict at_home
     cdef readonly bint is_safe
     cdef readonly long long limit, batch_bytes, fresh, fresh_bytes, loans_ended
-    cdef long long _most_finished, _most_on_legacy, _largest, _clock, _turns
+    cdef long long _most_finished, _most_on_legacy, _largest, _clock, _polled_at, _laps
     cdef bint _has_just_given
 
     @cython.locals(ready=ReadyList, region=Region)
@@ -33,10 +32,14 @@ cdef class Held:
     @cython.locals(ready=ReadyList)
     cdef ReadyList _ready_for(self, KnownStream home)
     cdef note_taken(self, Region region)
-    @cython.locals(awaited=cython.longlong)
     cdef bint add(self, Region region) except -1
-    @cython.locals(home=KnownStream, legacy=KnownStream, source=Source, lines=Lines, stays=cython.bint)
+    @cython.locals(
+        home=KnownStream, legacy=KnownStream, source=Source, lines=Lines, fence=Fence,
+        stays=cython.bint,
+    )
     cdef bint _place(self, Region region, bint may_ask) except -1
+    @cython.locals(guessed=Lines, handed=Lines, region=Region)
+    cdef _drop_guesses_of(self, Lines lines, long long nbytes, long long count, bint keeps_newest)
     cdef bint _is_kept(self, Region region) except -1
     cdef bint _wait_for_fences(self, Region region, Fence fence) except -1
     cdef bint _wait_to_be_given(self, Region region) except -1
@@ -48,6 +51,7 @@ cdef class Held:
     cdef bint _give_if_legal(self, Region region, bint is_finished, ReadyList ready) except -1
     cdef _give(self, Region region, bint on_legacy, ReadyList ready)
     cpdef bint is_any_unfinished(self)
+    cdef bint is_worth_a_wait(self)
 
 
 @cython.locals(fence=Fence)

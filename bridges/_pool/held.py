@@ -7,10 +7,9 @@ done with it there too, it is *finished*, and ready on every stream.
 
 from __future__ import annotations
 
-import threading
-
 from bridges._cuda import graphs
 from bridges._cuda.streams import LEGACY
+from bridges._pool.callbacks import may_call_driver
 from bridges._pool.captures import Capture
 from bridges._pool.fences import Fence, KnownStream
 from bridges._pool.index import RegionIndex
@@ -27,16 +26,7 @@ _BATCHES_IN_LIMIT = 16
 _GRAPHS_ASKED_AT_ONCE, _MOST_HOMES = 4, 64
 # A call of a shared source is slow beside an operation on a smaller array than this. So once a loop
 # has made that many such calls, a few of its regions stay with us.
-_LARGEST_IN_A_LOOP, _MOST_IN_A_LOOP, _TURNS_OF_A_LOOP = 16 << 20, 32 << 20, 32
-
-_pythons_threads, _this_thread = vars(threading)["_active"], threading.get_ident
-_ForeignThread = vars(threading)["_DummyThread"]
-
-
-def may_call_driver() -> bool:
-    """A thread that Python did not start may be in a stream callback, where CUDA allows no call."""
-    thread = _pythons_threads.get(_this_thread())
-    return thread is not None and type(thread) is not _ForeignThread
+_LARGEST_IN_A_LOOP, _MOST_IN_A_LOOP, _LAPS_OF_A_LOOP = 16 << 20, 32 << 20, 32
 
 
 class Held:
@@ -51,7 +41,7 @@ class Held:
         self._to_drop = to_drop
         self.forget_all()
         self.configure(0, True, True)
-        self._clock = self._turns = 0
+        self._clock = self._polled_at = self._laps = 0
         self._has_just_given = False
         self.fresh = self.fresh_bytes = 0  # What has begun to wait since fences were last asked.
         self.loans_ended = 0
@@ -87,8 +77,9 @@ class Held:
                 region = ready.pop(least, most)
         if region is None:
             return self.finished.pop(least, most)
-        self.fresh = max(0, self.fresh - 1)  # It needs no fence after all.
-        self.fresh_bytes = max(0, self.fresh_bytes - region.size)
+        if region.held_since > self._polled_at:  # It needs no fence after all.
+            self.fresh -= 1
+            self.fresh_bytes -= region.size
         return region
 
     def has_ready(self, home: KnownStream | None, least: int, most: int) -> bool:
@@ -112,7 +103,7 @@ class Held:
     def note_taken(self, region: Region) -> None:
         """A region has come from the source."""
         if self._has_just_given and region.size <= self._largest:
-            self._turns += 1
+            self._laps += 1
         self._has_just_given = False
 
     # Moving regions along.
@@ -121,20 +112,17 @@ class Held:
         """Its block has just been freed. Returns whether fences should be asked without delay."""
         self._clock += 1
         region.held_since = self._clock
-        awaited = self.awaited.count
         if self._place(region, False):
             return False
         self.fresh += 1
         self.fresh_bytes += region.size
-        if self.awaited.count > awaited:
-            if self.awaited.nbytes >= self.limit or not self.awaited.count % WAIT_BLOCKS:
-                return True
         is_much = region.size >= self.batch_bytes or self.fresh_bytes >= 4 * self.batch_bytes
         return is_much or not region.ptr
 
     def poll(self, asking_for: KnownStream | None) -> None:
         """Move on each region whose fences have passed, and give back what is too much to hold."""
         self.fresh = self.fresh_bytes = 0
+        self._polled_at = self._clock
         self.poll_graphs(_GRAPHS_ASKED_AT_ONCE)
         for lines in (self.awaited, self.used, self.handed, self.guessed):
             for key in list(lines.by_key):
@@ -142,7 +130,7 @@ class Held:
         at_home = sum([ready.nbytes for ready in self.at_home.values()])
         is_full = at_home > self.limit or len(self.at_home) > _MOST_HOMES
         for home in list(self.at_home):
-            if home is not asking_for:
+            if is_full or home is not asking_for:
                 self._poll_home(home, is_full)
         self._shrink(self.finished, self._most_finished, True)
         self._shrink(self.on_legacy, self.limit, True)
@@ -164,7 +152,7 @@ class Held:
                 if also_apart or not region.apart:
                     self._give_if_legal(region, is_idle, ready)
         if also_apart:
-            self._turns = 0
+            self._laps = 0
 
     def place_again(self) -> None:
         """Some source no longer supplies new blocks, so its ready regions must not serve again."""
@@ -176,14 +164,17 @@ class Held:
 
     def drop_guesses(self, most_bytes: int, most_blocks: int, keeps_newest: bool) -> None:
         """Reuse regions on their home streams as CuPy would, the least likely guesses first."""
-        for lines in (self.guessed, self.handed):
-            while lines.count and self.guessed.count + self.handed.count > keeps_newest:
-                if self.guessed.nbytes + self.handed.nbytes <= most_bytes:
-                    if self.guessed.count + self.handed.count <= most_blocks:
-                        return
-                region = lines.pop(lines.oldest()[0])
-                region.guesses = None
-                self._place(region, True)
+        self._drop_guesses_of(self.guessed, most_bytes, most_blocks, keeps_newest)
+        self._drop_guesses_of(self.handed, most_bytes, most_blocks, keeps_newest)
+
+    def _drop_guesses_of(self, lines: Lines, nbytes: int, count: int, keeps_newest: bool) -> None:
+        guessed, handed = self.guessed, self.handed
+        while lines.count and guessed.count + handed.count > keeps_newest:
+            if guessed.nbytes + handed.nbytes <= nbytes and guessed.count + handed.count <= count:
+                return
+            region = lines.pop(lines.oldest()[0])
+            region.guesses = None
+            self._place(region, True)
 
     def order_home(self, home: KnownStream) -> None:
         """Have `home` wait for the kernels that hold its regions, so that it can reuse them."""
@@ -212,11 +203,12 @@ class Held:
             return self._wait_for_fences(region, region.fences[-1])
         if region.guesses and _next_to_wait_for(region.guesses, may_ask):
             lines = self.handed if region.is_handed_over else self.guessed
-            lines.add(region.guesses[-1].stream, region)
+            fence = region.guesses[-1]
+            lines.add(fence.stream, region)
             return False
         stays = source.reusable and region.size <= self._largest
         if stays and home is legacy and region.early:
-            stays = may_ask or self._turns >= _TURNS_OF_A_LOOP
+            stays = may_ask or self._laps >= _LAPS_OF_A_LOOP
         if not stays:
             if (home is None or home is legacy) and self._give_if_legal(region, home is None, None):
                 return True
@@ -266,10 +258,10 @@ class Held:
 
     def _poll_home(self, home: KnownStream, is_full: bool) -> None:
         ready, capture = self.at_home[home], home.capture
-        if capture is None or capture.has_ended or capture.is_over():
+        if capture is None or (not home.threads and (capture.has_ended or capture.is_over())):
             for region in ready.regions():
-                fence = region.last_owner
-                if is_full and fence is not None and not fence.record() and home.owner is None:
+                fence = region.last_owner if capture is None else home.last
+                if is_full and fence is not None and not (fence.record() or home.is_kept()):
                     fence = home.last  # This stream may be gone, and so never be current again.
                 if fence is not None and not fence.has_passed():
                     break
@@ -345,6 +337,11 @@ class Held:
         if self.awaited.count or self.used.count or self.handed.count or self.guessed.count:
             return True
         return bool(self.at_home or self.kept.count)
+
+    def is_worth_a_wait(self) -> bool:
+        """Whether enough is awaited to make use of a turn in which Numba would wait."""
+        awaited = self.awaited
+        return awaited.count >= WAIT_BLOCKS or (awaited.count > 0 and awaited.nbytes >= self.limit)
 
     def graphs(self) -> dict[Capture, int]:
         """The graphs that can still run, each with the held bytes that it keeps."""

@@ -6,7 +6,7 @@ import operator
 
 from bridges._pool.source import Region
 
-_held_since = operator.attrgetter("held_since")
+by_age = operator.attrgetter("held_since")
 
 
 def class_of(size: int) -> int:
@@ -25,29 +25,36 @@ class ReadyList:
     """Those of one home stream, or those that are finished. The device's lock guards this."""
 
     def __init__(self) -> None:
+        # A loop asks again for what it has just freed, so the latest region is kept at hand.
+        self._latest: Region | None = None
         self._by_class: dict[int, list[Region]] = {}  # In each class, the latest to come is last.
         self.nbytes = 0
         self.count = 0
 
     def add(self, region: Region) -> None:
-        number = class_of(region.size)
-        regions = self._by_class.get(number)
-        if regions is None:
-            regions = self._by_class[number] = []
-        regions.append(region)
+        earlier, self._latest = self._latest, region
+        if earlier is not None:
+            number = class_of(earlier.size)
+            regions = self._by_class.get(number)
+            if regions is None:
+                regions = self._by_class[number] = []
+            regions.append(earlier)
         self.nbytes += region.size
         self.count += 1
 
     def pop(self, least: int, most: int) -> Region | None:
-        """Take out a region whose size is from `least` to `most`, from the smallest class."""
+        """Take out a region whose size is from `least` to `most`, and near the least if it can."""
         region = self.find(least, most)
         if region is not None:
             self.remove(region)
         return region
 
     def find(self, least: int, most: int) -> Region | None:
+        latest = self._latest
         if not self.count:
             return None
+        if latest is not None and latest.size == least:
+            return latest
         for number in range(class_of(least), class_of(most) + 1):
             regions = self._by_class.get(number)
             if regions is not None:
@@ -55,25 +62,28 @@ class ReadyList:
                     region = regions[place]
                     if least <= region.size <= most:
                         return region
-        return None
+        return latest if latest is not None and least <= latest.size <= most else None
 
     def remove(self, region: Region) -> None:
-        regions = self._by_class[class_of(region.size)]
-        if regions[-1] is region:
-            regions.pop()
+        if region is self._latest:
+            self._latest = None
         else:
-            regions.remove(region)
+            regions = self._by_class[class_of(region.size)]
+            if regions[-1] is region:
+                regions.pop()
+            else:
+                regions.remove(region)
         self.nbytes -= region.size
         self.count -= 1
 
     def regions(self) -> list[Region]:
         """The oldest comes first."""
-        found: list[Region] = []
+        found = [] if self._latest is None else [self._latest]
         for regions in list(self._by_class.values()) if self.count else ():
             found += regions
-        found.sort(key=_held_since)
+        found.sort(key=by_age)
         return found
 
     def recount(self) -> None:
-        self.count = sum(map(len, self._by_class.values()))
+        self.count = sum(map(len, self._by_class.values())) + (self._latest is not None)
         self.nbytes = sum([region.size for region in self.regions()])

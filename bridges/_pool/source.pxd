@@ -21,6 +21,6 @@ cdef class Region:
     cdef public bint early, apart, is_handed_over
     cdef public int reach
     cdef public KnownStream home
-    cdef public Fence last_owner
+    cdef public Fence last_owner, latest_use
     cdef public dict uses
     cdef public list keepers, fences, guesses

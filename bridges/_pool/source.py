@@ -10,6 +10,7 @@ from bridges._pool.fences import Fence, KnownStream
 # How far the address of a block may have gone: only to the launches and copies of Numba's that we
 # see; also to the streams that are current in CuPy; or to any stream at all.
 SEEN, CURRENT, ANYWHERE = 0, 1, 2
+FLAG_BYTES = 4096  # A block this small may be a flag by which one kernel waits for another.
 
 
 class Usage(NamedTuple):
@@ -48,8 +49,8 @@ class Unavailable(Exception):
 class Source:
     """A subclass overrides `take`, and the other methods as it can.
 
-    Each method is called in any thread, with the device `working()`. `granularity` is what the
-    source rounds each request up to. A source that `caches` keeps what it is given back.
+    Each method is called in any thread, with the device `working()`. The source rounds each
+    request up to its `granularity`, a power of two. One that `caches` keeps what it is given back.
 
     A source needs to know only two streams. One is the default stream, where the libraries that
     call it natively do most of their work. The other is our own, which has no work at all.
@@ -141,6 +142,7 @@ class Region:
         "keepers",
         "key",
         "last_owner",
+        "latest_use",
         "nbytes",
         "ptr",
         "reach",
@@ -166,6 +168,7 @@ class Region:
         self.last_owner: Fence | None = None  # This is behind the earlier work on its home stream.
         self.reach = SEEN
         self.uses: dict[KnownStream, Fence] | None = None  # Those of Numba's launches and copies.
+        self.latest_use: Fence | None = None  # Many launches in a row may share that one.
         self.caller = 0  # The thread, if any, that has it in such a call just now.
         self.keepers: list[Keeper] | None = None
         # These say what it waits for once that block is freed.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._cuda import api
+from bridges._pool import settings
 from bridges._pool.block import Block
 from bridges._pool.device import DevicePool
 from bridges._pool.options import Options, SourceKind
@@ -66,7 +67,7 @@ class PoolState:
     def configure(self, options: Options) -> None:
         self.options = options
         for pool in self.opened():
-            pool.configure()
+            settings.configure(pool)
 
     def offer(self, kind: SourceKind | None) -> None:
         """A library offers its allocator as a better source, or takes the offer back."""
@@ -81,12 +82,14 @@ class PoolState:
         with self._opening:
             self.kind = self.home if self.home.is_users() else self._offered or self.home
             for pool in self.opened():
-                pool.follow_kind()
+                settings.follow_kind(pool)
 
     def _open(self, device: int) -> DevicePool:
         with self._opening:
             pool = self._devices.get(device)
             if pool is None:
-                pool = self._devices[device] = DevicePool(self, device)
+                pool = DevicePool(self, device)
+                settings.configure(pool)
+                self._devices[device] = pool
                 pool.announce()
         return pool

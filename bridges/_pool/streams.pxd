@@ -3,7 +3,7 @@ cimport cython
 from bridges._pool.captures cimport Captures
 from bridges._pool.fences cimport Fence, KnownStream, Waits
 
-cdef object _this_thread, _other_threads
+cdef object _this_thread, _other_threads, _is_capturing, LEGACY
 
 
 @cython.final

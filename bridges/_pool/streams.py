@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,12 @@ from bridges._pool.fences import EVERY_STREAM, Fence, KnownStream, Waits
 BRIEFLY = 0.01  # Seconds.
 _MOST_REMEMBERED = 64
 
-_this_thread, _other_threads = threading.get_ident, _thread._count
+# Compiled code reaches these without looking a name up.
+_this_thread, _other_threads, _is_capturing = (
+    threading.get_ident,
+    _thread._count,
+    graphs.is_capturing,
+)
 
 # Each of these gives the streams that a library has made on a device, with their handles.
 stream_finders: dict[str, Callable[[int], Iterable[tuple[int, object]]]] = {}
@@ -85,7 +91,7 @@ class Streams:
             if handle <= LEGACY:
                 return self.legacy
         elif before.theirs is theirs and before.stream.capture is None:
-            if not graphs.is_capturing(handle):
+            if not _is_capturing(handle):
                 return before.stream
         stream = self.find(handle)
         if stream.capture is None and is_owner(theirs):
@@ -132,7 +138,7 @@ class Streams:
                 elif not graphs.is_capturing(stream.handle):
                     self._end_capture(stream.capture)
                     outside = self.find(stream.handle)
-                    self.fence_after_use(outside)
+                    stream.last = self.fence_after_use(outside)
                     self._stamp(outside)
         finally:
             self._stamp(stream)
@@ -277,11 +283,12 @@ class _ThreadEnd:
     """Dies with a thread, which then has no current stream any more."""
 
     def __init__(self, streams: Streams, thread: int) -> None:
-        self._streams, self._thread = streams, thread
+        self._streams, self._thread, self._process = streams, thread, os.getpid()
 
     def __del__(self) -> None:
         try:
-            if self._thread in self._streams.current:
+            # A fork ends every other thread in the child, where the driver must not be called.
+            if self._thread in self._streams.current and self._process == os.getpid():
                 self._streams._switch(self._thread, None)
         except BaseException as error:
             absorb(error)

@@ -9,11 +9,10 @@ from bridges._cuda import graphs, memory
 from bridges._cuda.streams import LEGACY
 from bridges._pool.fences import KnownStream
 from bridges._pool.held import Held
-from bridges._pool.source import Region, Source, Terms, Unavailable, Usage
+from bridges._pool.source import FLAG_BYTES, Region, Source, Terms, Unavailable, Usage
 from bridges._sizes import total
 
 _STANDBY_RESTS_AFTER = 1.0  # Seconds.
-_FLAG_BYTES = 4096
 
 
 class Supply:
@@ -75,7 +74,7 @@ class Supply:
 
     def rounded(self, nbytes: int) -> int:
         """The size of the smallest region that may serve a request."""
-        return nbytes + -nbytes % self.source.granularity
+        return nbytes + (-nbytes & (self.source.granularity - 1))
 
     def take(self, nbytes: int, home: KnownStream | None) -> Region:
         """Unless the region's source is quiet, the caller must then call `finish_taking`."""
@@ -101,7 +100,7 @@ class Supply:
                 region.last_owner = legacy.next_fence()
                 # A kernel on another stream may be about to wait for this fence, in order to set a
                 # flag. It must not come after a kernel that is about to wait for that flag.
-                if nbytes <= _FLAG_BYTES:
+                if nbytes <= FLAG_BYTES:
                     region.last_owner.record()
             if limit is not None and before is not None:
                 self._check_limit(limit, max(limit, before.reserved or 0))

@@ -6,10 +6,13 @@ from bridges._pool.source cimport Region
 from bridges._pool.streams cimport Streams
 
 cdef int SEEN, CURRENT, ANYWHERE
+cdef long long FLAG_BYTES
+cdef Py_ssize_t _MANY
 cdef object _this_thread
 
 @cython.locals(block=Block, region=Region)
 cpdef before_use(list blocks, Streams streams, KnownStream stream)
+cpdef fix_last_owner(Block block)
 cdef _follow_last_owner(Region region, Fence fence, Streams streams, KnownStream stream)
 @cython.locals(block=Block, region=Region, fence=Fence)
 cpdef Fence after_use(list blocks, Streams streams, KnownStream stream)

@@ -10,10 +10,11 @@ import threading
 from bridges._pool.block import Block
 from bridges._pool.captures import Keeper
 from bridges._pool.fences import Fence, KnownStream
-from bridges._pool.source import ANYWHERE, CURRENT, SEEN, Region
+from bridges._pool.source import ANYWHERE, CURRENT, FLAG_BYTES, SEEN, Region
 from bridges._pool.streams import Streams
 
 _NUMBAS = frozenset(["numba", "numba-cuda-mlir"])
+_MANY = 16  # A block with more streams or graphs than this forgets those that are done with it.
 _this_thread = threading.get_ident
 
 
@@ -24,6 +25,17 @@ def before_use(blocks: list[Block], streams: Streams, stream: KnownStream) -> No
         if region is not None and region.last_owner is not None:
             if region.home is not streams.legacy or stream is not streams.legacy:
                 _follow_last_owner(region, region.last_owner, streams, stream)
+            elif region.nbytes <= FLAG_BYTES:
+                region.last_owner.record()
+
+
+def fix_last_owner(block: Block | None) -> None:
+    """Record that fence now, so that it does not follow work which is queued later.
+
+    Such work may be waiting for the very kernel that will be made to wait for the fence.
+    """
+    if block is not None and block._region is not None and block._region.last_owner is not None:
+        block._region.last_owner.record()
 
 
 def _follow_last_owner(region: Region, fence: Fence, streams: Streams, stream: KnownStream) -> None:
@@ -44,19 +56,40 @@ def after_use(blocks: list[Block], streams: Streams, stream: KnownStream) -> Fen
     fence = streams.fence_after_use(stream)
     for block in blocks:
         region = block._region
-        if region is not None and (stream is not streams.legacy or region.home is not stream):
+        if region is None or region.latest_use is fence:
+            continue
+        if stream is not streams.legacy or region.home is not stream:
+            region.latest_use = fence
+            if region.home is not None:
+                fence.record()  # Its home may have to wait for this, and must not for later work.
             if region.uses is None:
                 region.uses = {stream: fence}
             else:
                 region.uses[stream] = fence
+                if len(region.uses) > _MANY:
+                    _forget_passed_uses(region.uses, streams)
     return fence
+
+
+def _forget_passed_uses(uses: dict[KnownStream, Fence], streams: Streams) -> None:
+    """An array may live long, and meet a new stream with every request that a server gets."""
+    with streams.gpu.working():
+        for stream, fence in list(uses.items())[:2]:
+            if fence.has_passed() and uses.get(stream) is fence:
+                del uses[stream]
+            elif (latest := uses.pop(stream, None)) is not None:
+                uses.setdefault(stream, latest)  # It goes last, so that the others get a turn.
 
 
 def _use_in_graph(blocks: list[Block], stream: KnownStream, graph: Keeper) -> None:
     for block in blocks:
         region = block._region
         if region is not None:
-            _keep(region, [graph])
+            keepers = region.keepers or []
+            if not keepers or keepers[-1] is not graph:
+                if len(keepers) > _MANY:
+                    region.keepers = [keeper for keeper in keepers if not keeper.is_over()]
+                _keep(region, [graph])
             home = region.home
             if home is not None and home.capture is not None and home is not stream:
                 region.home = None  # The capture has forked, so no one stream orders its uses.
@@ -117,10 +150,12 @@ def end_life(region: Region, streams: Streams, block: Block, is_safe: bool) -> N
     if has_seen_changes or streams.captures.in_progress or streams.captures.pauses:
         _add_keepers(region, streams, block)
     home, uses = region.home, region.uses
-    region.uses = region.fences = region.guesses = None
+    region.uses = region.latest_use = region.fences = region.guesses = None
     if home is not None and home.capture is not None:
         # As in CuPy's own pool, a captured loop does not need new memory for every pass.
-        is_plain = not (has_seen_changes or uses or home.capture.has_ended)
+        forks = list(home.capture.streams.values()) if has_seen_changes else []
+        has_switched = any([stream.switched_at > region.born for stream in forks])
+        is_plain = not (has_switched or uses or home.capture.has_ended)
         if is_plain and region.reach == CURRENT and len(region.keepers or ()) == 1:
             return
         region.home = home = None
@@ -143,6 +178,15 @@ def end_life(region: Region, streams: Streams, block: Block, is_safe: bool) -> N
         is_alone = home is streams.legacy and not (has_seen_changes or streams.current)
         if not is_alone or region.source.host_visible:
             _add_guesses(region, streams, streams.current_in(block._freed_by))
+
+
+def leave_home(region: Region) -> None:
+    """Have a freed region wait for its home stream too, as one of Numba's would."""
+    if region.last_owner is not None:
+        region.fences = [*(region.fences or ()), region.last_owner]
+    region.home = region.last_owner = None
+    if region.reach == CURRENT:
+        region.reach = SEEN
 
 
 def _add_keepers(region: Region, streams: Streams, block: Block) -> None:

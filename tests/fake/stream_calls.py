@@ -113,6 +113,9 @@ class StreamCalls:
         self._refuse_if_capturing(stream)
         return self._stream(stream).id
 
+    def cuStreamGetCtx(self, stream):
+        return self.cu.CUcontext(self._stream(stream).device + 1)
+
     def cuStreamQuery(self, stream):
         if self._asked(stream):
             raise Refusal(NOT_READY)

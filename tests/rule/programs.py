@@ -41,7 +41,7 @@ def make_and_drop(sizes, stream):
 def a_waiting_kernel_beside_cupy_arrays(known_as, with_torch):
     """The kernel's stream was current, is current in another thread, or only has an object."""
     torch = start_torch() if with_torch == "torch" else None
-    side, sizes = loose(), kit.sizes(2000 if FAKE else 10_000, 512, LARGEST)
+    side, sizes = loose(), kit.sizes(1000 if FAKE else 5000, 512, LARGEST)
     reserved = torch.cuda.memory_reserved if torch else cupy.get_default_memory_pool().total_bytes
     with ThreadPoolExecutor(1) as thread:
         if known_as == "current elsewhere":
@@ -49,10 +49,10 @@ def a_waiting_kernel_beside_cupy_arrays(known_as, with_torch):
         with side if known_as == "once current" else contextlib.nullcontext():
             flag = kit.Flag(side.ptr)
         marks = []
-        for part in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]):
-            make_and_drop(part, cupy.cuda.Stream.null)
+        for in_some_order in (sizes, sizes[::-1]):
+            make_and_drop(in_some_order, cupy.cuda.Stream.null)
             marks.append(max(reserved(), cupy.get_default_memory_pool().total_bytes()))
-        levels_off = marks[1] <= min(marks[0] + 2 * LARGEST, 12 * LARGEST)
+        levels_off = marks[1] <= min(marks[0] + LARGEST + HOLD_LIMIT, 12 * LARGEST)
         return {"finishes": flag.lets_finish(0) and flag.set(), "levels off": levels_off}
 
 

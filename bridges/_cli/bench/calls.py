@@ -35,6 +35,7 @@ LAUNCH, LAUNCH_CUPYS = "launch with three Numba arrays", "launch with three CuPy
 LAUNCH_TENSORS, MIXED = "launch with three tensors", "CuPy op, Numba kernel, CuPy op"
 CUPY_ONLY, CUPY_VARIED = "CuPy-only x * 2 + 1", "CuPy-only, never one size twice"
 DROPS, NO_DROPS = "1 ms kernels on 4 streams, each dropping 32 MiB", "the same, with no drop"
+NUMBAS_DROPS = "the same, where only Numba's kernels get the array"
 HELPER = "bridges.device_array"
 _FREE_THROUGH_NUMBA = MEMALLOC, VARIED, NEW_ARRAY, LIKE, TO_DEVICE, MIXED
 
@@ -62,6 +63,11 @@ def _unchanged_code() -> Cases:
     def with_a_drop() -> None:
         kernels.delay(next(streams), 10**6, cuda.device_array(8 * MIB, np.float32))
 
+    def with_numbas_drop() -> None:
+        stream, array = next(streams), cuda.device_array(8 * MIB, np.float32)
+        kernels.delay(stream, 10**6, ready)
+        kernels.add[1, 1, cuda.external_stream(stream.ptr)](array, array, array)
+
     cases: Cases = {
         MEMALLOC: (lambda: memalloc(MIB), 1024),
         VARIED: (lambda: memalloc(next(sizes)), 512),
@@ -82,6 +88,7 @@ def _unchanged_code() -> Cases:
         CUPY_ONLY: (lambda: x * 2 + 1, 64),
         CUPY_VARIED: (lambda: next(pieces) * 2 + 1, 256),
         DROPS: (with_a_drop, 100),
+        NUMBAS_DROPS: (with_numbas_drop, 100),
         NO_DROPS: (lambda: kernels.delay(next(streams), 10**6, ready), 100),
     }
 
@@ -135,7 +142,7 @@ def _time_one(setup: str, samples: dict[str, dict[str, list[float]]]) -> None:
     for case, (call, count) in (cases | (_helpers() if setup in peers.POOLS else {})).items():
         if setup == peers.BUILT_IN and case in _FREE_THROUGH_NUMBA:
             count = min(count, 33)  # Numba frees eleven at a time, and takes long over it.
-        is_host_bound = case not in (DROPS, NO_DROPS)
+        is_host_bound = case not in (DROPS, NUMBAS_DROPS, NO_DROPS)
         samples[case][setup].append(microseconds(call, count, host_bound=is_host_bound))
 
 

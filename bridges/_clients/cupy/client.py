@@ -23,6 +23,7 @@ from bridges._pool import figures
 from bridges._pool.card import Claim
 from bridges._pool.client import Client, clients, outside, through_us
 from bridges._pool.device import DevicePool
+from bridges._pool.settings import configure
 from bridges._pool.state import PoolState
 from bridges._pool.streams import stream_finders
 from bridges._reports.snapshot import LibraryRecord
@@ -79,7 +80,7 @@ class CupyClient(Client):
         for pool in self.pool.opened() if self.pool else ():
             if pool.library_limit is not None:
                 pool.library_limit = None
-                pool.configure()
+                configure(pool)
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         allocator = cupy.cuda.get_allocator()
@@ -94,7 +95,7 @@ class CupyClient(Client):
             limit = memory_pools.unpatched.get_limit(default) or None
         if pool.library_limit != limit:
             pool.library_limit = limit
-            pool.configure()
+            configure(pool)
 
     def forget(self, device: int) -> None:
         with gpus[device].current():

@@ -12,9 +12,8 @@ import cupy
 
 from bridges._clients import patches
 from bridges._cuda.streams import PER_THREAD
-from bridges._pool.fences import KnownStream
-from bridges._pool.streams import Streams, streams_here, streams_of
-from bridges.errors import StateError
+from bridges._pool.streams import streams_here, streams_of
+from bridges.errors import DriverError, StateError
 
 
 def watch() -> None:
@@ -23,18 +22,13 @@ def watch() -> None:
     patches.wrap(threading.Thread, "start", _start_thread)
 
 
-def follow(streams: Streams, current: Any) -> KnownStream:
-    """`current` is the calling thread's stream in CuPy."""
-    return streams.follow(current, current.ptr, _is_owner)
-
-
 def made_by_cupy(device: int) -> list[tuple[int, object]]:
     """A program can launch on a stream without ever making it current. CuPy keeps no list."""
     found = [each for each in gc.get_referrers(cupy.cuda.Stream) if type(each) is cupy.cuda.Stream]
-    return [(each.ptr, each) for each in found if _is_owner(each) and each.device_id == device]
+    return [(each.ptr, each) for each in found if is_owner(each) and each.device_id == device]
 
 
-def _is_owner(stream: Any) -> bool:
+def is_owner(stream: Any) -> bool:
     """Whether the stream lasts for as long as this object does."""
     is_foreign = getattr(stream, "_foreign_stream_ref", None) is not None
     is_made = isinstance(stream, cupy.cuda.Stream) and getattr(stream, "ptr", 0) > PER_THREAD
@@ -45,8 +39,10 @@ def _switch(original: Callable[..., Any], *args: Any) -> Any:
     try:
         return original(*args)
     finally:
-        with contextlib.suppress(StateError):  # The program will meet a broken context by itself.
-            follow(streams_here(), cupy.cuda.get_current_stream())
+        # The program will meet a broken context, or a stream that it has destroyed, by itself.
+        with contextlib.suppress(StateError, DriverError):
+            current = cupy.cuda.get_current_stream()
+            streams_here().follow(current, current.ptr, is_owner)
 
 
 def _start_thread(original: Callable[..., Any], *args: Any) -> Any:

@@ -132,7 +132,7 @@ class NumbaClient(Client):
         """The two share one queue of frees, so that `defer_cleanup` covers older arrays too."""
         old = context.memory_manager
         new.deallocations = queue = old.deallocations
-        queue.memory_capacity = 0  # Older arrays are given back as they die, not ten at a time.
+        queue.memory_capacity = gpus[context.device.id].total_bytes
         with gpus[context.device.id].current():  # This thread may never have used the device.
             queue.clear()
             if not isinstance(new, NumbaManager):

@@ -2,7 +2,8 @@ cimport cython
 
 from bridges._interop.contexts cimport Contexts
 from bridges._interop.numba_arrays cimport Arrays, Template
-from bridges._interop.pointers cimport Pointer, hand_out, pointer_to
+from bridges._interop.pointers cimport Pointer, block_of, hand_out, pointer_to
+from bridges._pool.uses cimport fix_last_owner
 
 
 cdef class Constructors:

@@ -12,7 +12,8 @@ from bridges._clients.numba.manager import NumbaManager
 from bridges._interop import owners, tensors
 from bridges._interop.contexts import Contexts
 from bridges._interop.numba_arrays import Arrays, Template
-from bridges._interop.pointers import Pointer, hand_out, pointer_to
+from bridges._interop.pointers import Pointer, block_of, hand_out, pointer_to
+from bridges._pool.uses import fix_last_owner
 
 Function = Callable[..., Any]
 _BAD_ARGUMENTS = TypeError, ValueError, LookupError  # Numba has errors of its own for these.
@@ -127,6 +128,7 @@ class Constructors:
             keeps = owners.keep_root(keeps, start, template.nbytes, owner, False)
         pointer: Any = pointer_to(self._arrays.pointer_class, ptr, template.nbytes, device, keeps)
         pointer._owner = owner
+        fix_last_owner(block_of(keeps))
         stream = 0
         if (handle := interface.get("stream")) is not None:
             stream = context.create_external_stream(handle)

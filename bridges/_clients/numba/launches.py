@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridges._cuda import api
+from bridges._cuda.context import device_of
 from bridges._cuda.streams import handle_of
 from bridges._interop import foreign, owners, tensors
 from bridges._interop.arguments import Arguments, Work
@@ -19,6 +20,7 @@ from bridges._interop.pointers import Pointer, block_of
 from bridges._pool.uses import mark_in_call
 
 Function = Callable[..., Any]
+_CACHED_ADDRESS = "_strided_memory_view_shim"
 COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
 
 
@@ -68,11 +70,14 @@ class Launches:
         result = self._leave_to_numba(work, stream, original, (config, *readable), {})
         if short_way is not None:
             short_way.learn(config, given)
+        for argument in work.others:  # A launch that we cannot read must ask for the address again.
+            getattr(argument, "__dict__", {}).pop(_CACHED_ADDRESS, None)
         return result
 
     def _copy(self, original: Function, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        work = Work(api.current_device())
         stream = given[3] if len(given) > 3 else named.get("stream")
+        handle = handle_of(stream) if hasattr(stream, "__cuda_stream__") else 0
+        work = Work(device_of(handle))  # Unlike a kernel, a copy may be on any device's stream.
         for end in given[:2]:
             if type(end) is np.ndarray:
                 if stream and end.base is not None and tensors.is_pinned(_root_of(end)):
@@ -83,7 +88,6 @@ class Launches:
                 work.blocks.append(block)
             elif hasattr(end, "__cuda_memory__"):
                 work.others.append(end)
-        handle = handle_of(stream) if hasattr(stream, "__cuda_stream__") else 0
         return self._leave_to_numba(work, handle, original, given, named)
 
     def _work_for(self, extensions: object, given: tuple[Any, ...]) -> Work:

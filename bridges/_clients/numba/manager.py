@@ -14,9 +14,9 @@ from bridges._interop import packages
 from bridges._interop.pointers import PointerMaker
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import own
-from bridges._pool.device import deferring
 from bridges._pool.figures import available_bytes
 from bridges._pool.installed import installed
+from bridges._pool.pauses import deferring
 from bridges._pool.pinned import CACHE_BYTES, pinned
 from bridges._pool.pool import Pool
 from bridges._pool.state import PoolState
@@ -33,6 +33,7 @@ class NumbaManager:
 
     interface_version = 1
     _pool_class: ClassVar[type[Pool]] = Pool
+    deallocations: Any
     _pool: PoolState | None = None
     _maker: PointerMaker | None = None
 
@@ -101,7 +102,11 @@ class NumbaManager:
 
     def _bind(self) -> PointerMaker:
         self._pool = pool = self._find_pool()
-        pool.on(self._device)
+        config, on_device = self._numba.driver.config, pool.on(self._device)
+        on_device.turns.most_frees = config.CUDA_DEALLOCS_COUNT
+        on_device.turns.most_bytes = int(config.CUDA_DEALLOCS_RATIO * on_device.card_bytes)
+        # Mapped and managed arrays are freed through this queue. With no capacity, each would wait.
+        self.deallocations.memory_capacity = on_device.card_bytes
         self._maker = PointerMaker(self._numba.pointer_class, self._numba.name, pool, self._device)
         return self._maker
 

@@ -10,7 +10,7 @@ from typing import Any
 from bridges._clients import patches
 from bridges._cuda import api
 from bridges._interop.routing import private_slabs, under_way
-from bridges._pool.device import let_others_finish
+from bridges._pool.pauses import let_others_finish
 
 _BEGIN, _END = "_cuda_beginAllocate", "_cuda_endAllocateToPool"
 

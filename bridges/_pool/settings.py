@@ -1,0 +1,67 @@
+"""Having one device's pool follow a change of the options, or of the kind of source."""
+
+from __future__ import annotations
+
+from bridges._pool.device import DevicePool
+from bridges._pool.source import Terms
+from bridges._pool.turns import NUMBAS_SHARE
+from bridges._sizes import MIB, in_bytes
+
+_LARGE_BYTES = 128 * MIB
+
+
+def configure(pool: DevicePool) -> None:
+    options = pool.state.options
+    limit = None if options.limit is None else in_bytes(options.limit, pool.card_bytes)
+    limit = min([n for n in (limit, pool.library_limit) if n is not None], default=None)
+    holds = pool.source.caches or options.hold_limit is not None
+    hold_bytes = options.hold_bytes(pool.card_bytes, limit) if holds else 0
+    if options.stream_safe and pool.streams.has_unsafe_frees and not options.is_resting:
+        pool.streams.has_unsafe_frees = False
+        pool.streams.waits.for_all()
+    pool.locked(pool.held.configure, hold_bytes, options.stream_safe, pool.source.is_shared)
+    is_new_limit = limit != pool.limit
+    if is_new_limit:
+        pool.drain()
+    elif pool.index.regions:
+        pool.call_held(pool.held.poll, None)
+    large_bytes = min(_LARGE_BYTES, pool.card_bytes // 256)
+    follow_terms(pool, Terms(limit, options.stream_safe, large_bytes, options.is_resting))
+    if is_new_limit:
+        if limit is not None and (pool.usage().reserved or 0) > limit:
+            pool.trim_sources()
+        pool.announce()
+
+
+def follow_terms(pool: DevicePool, terms: Terms | None = None) -> None:
+    """Have the source follow the terms and the user's settings, if need be by a successor."""
+    with pool.working():
+        is_replaced = pool.locked(pool.supply.follow, terms or pool.supply.terms)
+    if is_replaced:
+        _leave_earlier_sources(pool)
+
+
+def follow_kind(pool: DevicePool) -> None:
+    """Take new blocks from the pool's present kind of source. Older ones go back to theirs."""
+    kind = pool.state.kind
+    if kind is pool.kind:
+        return
+    with pool.working():
+        if kind is pool.state.home:
+            pool.locked(pool.supply.move_back)
+        else:
+            pool.locked(pool.supply.move_to, kind.open(pool.device))
+    pool.kind = kind
+    follow_terms(pool)
+    _leave_earlier_sources(pool)
+    pool.announce()
+
+
+def _leave_earlier_sources(pool: DevicePool) -> None:
+    pool.call_held(pool.held.place_again)
+    pool.drain(False)
+    with pool.working():
+        left = pool.supply.idle_elsewhere() + sum([r.size for r in pool.locked(pool.held.regions)])
+    if left > pool.card_bytes // NUMBAS_SHARE or (left and pool.streams.become_idle(True)):
+        pool.drain()
+        pool.call_held(pool.supply.trim_others)
