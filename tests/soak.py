@@ -7,7 +7,6 @@ import random
 import sys
 import threading
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -41,11 +40,11 @@ class Soak:
         import cupy
         import rmm
 
-        warnings.filterwarnings("ignore", ".*Grid size")
         rmm.set_logging_level(rmm.level_enum.off)  # it logs each refusal, and there are many
         self.cupy, self.cuda = cupy, numba_cuda()
         self.pool = bridges.install(name, limit=LIMIT, hold_limit=HOLD_LIMIT, stream_safe=safe)
         cuda = self.cuda
+        cuda.cudadrv.driver.config.CUDA_LOW_OCCUPANCY_WARNINGS = False  # They are not thread-safe.
 
         @cuda.jit
         def fill(values, value):

@@ -86,10 +86,13 @@ def is_jax_array(thing: object) -> bool:
 
 def _is_best_read_by_dlpack(array: Any, consumer: int | None) -> bool:
     # JAX's DLPack always orders a stream, which would break a capture.
-    if is_jax_array(array) and (consumer is None or graphs.is_capturing(consumer or LEGACY)):
-        if consumer is not None:
+    if is_jax_array(array):
+        if consumer is None:
+            return False
+        api.start()
+        if graphs.is_capturing(consumer or LEGACY):
             array.block_until_ready()
-        return False
+            return False
     return _has_dlpack_on_gpu(array)
 
 

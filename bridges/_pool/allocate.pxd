@@ -8,7 +8,7 @@ from bridges._pool.source cimport Source
 from bridges._pool.uses cimport expose, fix_last_owner
 
 cdef object _LARGEST
-cdef long long _BLOCKS_BETWEEN_POLLS
+cdef long long _BLOCKS_BETWEEN_POLLS, _SMALL
 
 @cython.locals(block=Block)
 cpdef Block allocate(DevicePool pool, nbytes, library, KnownStream home)

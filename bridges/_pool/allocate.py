@@ -24,6 +24,7 @@ from bridges._sizes import whole
 _LARGEST = 1 << 60  # No source has this much, and sums of such sizes still fit in 64 bits.
 _BYTES_WORTH_A_SECOND = 8 << 30  # We wait this long for idle memory, rather than grow beside it.
 _BLOCKS_BETWEEN_POLLS = 512  # This is a power of two, because a division would be slow.
+_SMALL = 1 << 20
 _ROOMIEST = 8  # When it must, a request takes a region of up to this many times its size.
 
 
@@ -80,9 +81,9 @@ def _poll(pool: DevicePool, home: KnownStream | None) -> None:
 
 
 def _most_for(pool: DevicePool, nbytes: int) -> int:
-    """The largest region that may serve a request. A small one may have an eighth to spare."""
+    """The largest region that may serve a request. The smaller, the more it may have to spare."""
     least = pool.supply.rounded(nbytes)
-    spare = least >> 3 if least < pool.held.batch_bytes else 0
+    spare = least >> (2 if least <= _SMALL else 3) if least < pool.held.batch_bytes else 0
     return least + (spare & -pool.supply.source.granularity)
 
 

@@ -22,9 +22,9 @@ def wait_as_numba_would(held: Held, is_turn: bool) -> bool:
     awaited, streams = held.awaited, held.streams
     if not awaited.count or streams.captures.pauses:
         return False
-    if is_turn and (awaited.nbytes >= held.limit or awaited.count >= MOST_READY):
+    if is_turn and (awaited.nbytes >= held.wait_bytes or awaited.count >= MOST_READY):
         with streams.gpu.working():
-            for region in _all_but_the_newest(awaited, held.limit // 2, MOST_READY // 2):
+            for region in _all_but_the_newest(awaited, held.wait_bytes // 2, MOST_READY // 2):
                 for fence in reversed(region.fences or []):
                     fence.wait()
         return True

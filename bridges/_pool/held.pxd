@@ -21,7 +21,7 @@ cdef class Held:
     cdef readonly ReadyList finished, on_legacy
     cdef readonly dict at_home
     cdef readonly bint is_safe
-    cdef readonly long long limit, batch_bytes, fresh, fresh_bytes, loans_ended
+    cdef readonly long long limit, batch_bytes, wait_bytes, fresh, fresh_bytes, loans_ended
     cdef long long _most_finished, _most_on_legacy, _largest, _clock, _polled_at, _laps
     cdef bint _has_just_given
 

@@ -61,6 +61,8 @@ class Held:
         self.is_safe = is_safe
         self.limit = limit = limit if is_safe else 0
         self.batch_bytes = limit // _BATCHES_IN_LIMIT
+        # A source with no cache is slow, so what one wait sets free must fit in our own.
+        self.wait_bytes = limit if is_shared else limit // 2
         self._most_finished = limit // 4 if is_shared else limit
         self._most_on_legacy = min(limit, _MOST_IN_A_LOOP) if is_shared else limit
         self._largest = min(self._most_finished, _LARGEST_IN_A_LOOP) if is_shared else limit
@@ -130,7 +132,7 @@ class Held:
         at_home = sum([ready.nbytes for ready in self.at_home.values()])
         is_full = at_home > self.limit or len(self.at_home) > _MOST_HOMES
         for home in list(self.at_home):
-            if is_full or home is not asking_for:
+            if home is not asking_for or at_home > 2 * self.limit:
                 self._poll_home(home, is_full)
         self._shrink(self.finished, self._most_finished, True)
         self._shrink(self.on_legacy, self.limit, True)
@@ -340,8 +342,7 @@ class Held:
 
     def is_worth_a_wait(self) -> bool:
         """Whether enough is awaited to make use of a turn in which Numba would wait."""
-        awaited = self.awaited
-        return awaited.count >= WAIT_BLOCKS or (awaited.count > 0 and awaited.nbytes >= self.limit)
+        return self.awaited.count >= WAIT_BLOCKS or self.awaited.nbytes >= max(1, self.wait_bytes)
 
     def graphs(self) -> dict[Capture, int]:
         """The graphs that can still run, each with the held bytes that it keeps."""
