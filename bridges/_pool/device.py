@@ -365,7 +365,7 @@ class DevicePool(Guarded):
         """The lock's holder does this, and may be another thread than the one that asked."""
         if may_call_driver():
             with self.working():
-                self.held.poll(None)
+                self.held.poll(self.streams.current_in(_this_thread()))  # That one will ask again.
 
     def _trim_others_if_allowed(self) -> None:
         if may_call_driver():

@@ -38,4 +38,4 @@ cdef class KnownStream:
     cpdef Fence next_fence(self)
     cdef bint is_kept(self)
     cdef bint may_be_touched(self) except -1
-    cpdef record(self, Fence fence)
+    cpdef record(self, Fence fence, bint is_in_use_here)

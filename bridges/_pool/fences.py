@@ -90,7 +90,7 @@ class Fence:
         """Record the event, unless the stream may not be touched now. Returns whether it is."""
         if self.event is None and not self.was_waited_for() and self.stream.may_be_touched():
             with self.gpu.current():
-                self.stream.record(self)
+                self.stream.record(self, False)
         return self.event is not None
 
     def wait(self) -> None:
@@ -159,11 +159,11 @@ class KnownStream:
             return False
         return not graphs.is_capturing(self.handle)
 
-    def record(self, fence: Fence) -> None:
+    def record(self, fence: Fence, is_in_use_here: bool) -> None:
         """The caller knows that the stream may be touched."""
         if fence is self._next:
             self._next = None
         event = self.waits.gpu.record(self.handle)
         # If another thread has just begun a capture there, the event is in it and means nothing.
-        if self.handle == LEGACY or not graphs.is_capturing(self.handle):
+        if is_in_use_here or self.handle == LEGACY or not graphs.is_capturing(self.handle):
             fence.event, self.last = event, fence

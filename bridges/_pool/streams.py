@@ -75,7 +75,7 @@ class Streams:
         fence = stream.next_fence()
         if stream is not self.legacy:
             with self.gpu.current():
-                stream.record(fence)
+                stream.record(fence, True)
             self._activate(stream)
         return fence
 

@@ -23,10 +23,10 @@ def before_use(blocks: list[Block], streams: Streams, stream: KnownStream) -> No
     for block in blocks:
         region = block._region
         if region is not None and region.last_owner is not None:
-            if region.home is not streams.legacy or stream is not streams.legacy:
+            if stream is not region.home:
                 _follow_last_owner(region, region.last_owner, streams, stream)
-            elif region.nbytes <= FLAG_BYTES:
-                region.last_owner.record()
+            elif stream is not streams.legacy or region.nbytes <= FLAG_BYTES:
+                fix_last_owner(block)
 
 
 def fix_last_owner(block: Block | None) -> None:
@@ -40,11 +40,9 @@ def fix_last_owner(block: Block | None) -> None:
 
 def _follow_last_owner(region: Region, fence: Fence, streams: Streams, stream: KnownStream) -> None:
     with streams.gpu.working():
-        # Asking also records the fence. On the home stream, that keeps it ahead of this launch,
-        # which may be a long one that other streams must not wait for.
         if fence.has_passed():
             region.last_owner = None
-        elif stream is not region.home:
+        else:
             fence.hold_back(stream.handle)
 
 

@@ -6,6 +6,8 @@ from bridges._interop.parameters cimport Call
 from bridges._interop.pointers cimport Pointer, block_of
 from bridges._pool.uses cimport mark_in_call
 
+cdef object _device_of, _ndarray
+
 
 cdef class Launches:
     cdef readonly Arguments arguments

@@ -22,6 +22,7 @@ from bridges._pool.uses import mark_in_call
 Function = Callable[..., Any]
 _CACHED_ADDRESS = "_strided_memory_view_shim"
 COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
+_device_of, _ndarray = device_of, np.ndarray  # Compiled code reaches these without a look-up.
 
 
 class Launches:
@@ -76,10 +77,11 @@ class Launches:
 
     def _copy(self, original: Function, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         stream = given[3] if len(given) > 3 else named.get("stream")
-        handle = handle_of(stream) if hasattr(stream, "__cuda_stream__") else 0
-        work = Work(device_of(handle))  # Unlike a kernel, a copy may be on any device's stream.
+        handle = handle_of(stream) if stream and hasattr(stream, "__cuda_stream__") else 0
+        work = Work.__new__(Work)
+        work.start(_device_of(handle))  # Unlike a kernel, a copy may be on any device's stream.
         for end in given[:2]:
-            if type(end) is np.ndarray:
+            if type(end) is _ndarray:
                 if stream and end.base is not None and tensors.is_pinned(_root_of(end)):
                     work.others.append(_root_of(end))
                 continue
