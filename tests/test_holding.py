@@ -23,10 +23,14 @@ SIZES = [KIB, MIB // 2, 32 * MIB]  # Many to a batch, two to a batch, and past t
 def is_reused_early(fake, ptr, nbytes, library="cupy", stream=0):
     """Whether a run of new arrays meets that memory while other streams' work is pending on it."""
     ready_on = None if library in ("numba", "helper") else stream
-    for _ in range(300 if nbytes < MIB else 12):
-        taker = peek(allocate(library, nbytes))
-        if [work for work in fake.races(taker, nbytes, ready_on) if work.ptr == ptr]:
+    kept = []  # Without these, one free block could serve every request.
+    for count in range(300 if nbytes < MIB else 12):
+        taker = allocate(library, nbytes)
+        if [work for work in fake.races(peek(taker), nbytes, ready_on) if work.ptr == ptr]:
             return True
+        if count >= 200:
+            kept.append(taker)
+        del taker
     return False
 
 
@@ -260,9 +264,9 @@ def test_a_free_of_rmms_is_in_the_order_of_the_stream_named_with_it(fake, name, 
 def test_that_does_not_lose_a_kernel_on_the_stream_that_it_was_made_on(fake):
     bridges.install("cupy", hold_limit="16MiB")
     resource, other = rmm.mr.get_current_device_resource(), fake.new_stream(non_blocking=True)
-    ptr = resource.allocate(MIB, rmm_stream(0))
-    launch(fake, bridges.device_array_from_ptr(ptr, MIB, "u1"))
     with cupy.cuda.Stream(non_blocking=True):  # Otherwise the default stream would be a guess.
+        ptr = resource.allocate(MIB, rmm_stream(0))
+        launch(fake, bridges.device_array_from_ptr(ptr, MIB, "u1"))
         resource.deallocate(ptr, MIB, rmm_stream(other))
     again = resource.allocate(MIB, rmm_stream(other))
     resource.deallocate(again, MIB, rmm_stream(other))

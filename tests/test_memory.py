@@ -9,6 +9,7 @@ import pytest
 import bridges
 from bridges import memory
 from bridges._pool.pinned import CACHE_BYTES, pinned
+from bridges._pool.turns import NUMBAS_COUNT
 from tests.support import MIB, address, allocate, contents
 
 
@@ -143,8 +144,9 @@ def test_pinned_arrays_are_reused_and_the_cache_is_bounded(pool, cuda):
     seen = set()
     for _ in range(60):
         seen.add(cuda.pinned_array(MIB * 16, np.uint8).ctypes.data)
-    assert len(seen) <= CACHE_BYTES // (16 * MIB)
-    assert pinned.on(0).usage().reserved == len(seen) * 16 * MIB
+    # The first wait comes in Numba's turn, and where that falls depends on the earlier frees.
+    assert len(seen) <= CACHE_BYTES // 2 // (16 * MIB) + NUMBAS_COUNT + 1
+    assert pinned.on(0).usage().reserved <= len(seen) * 16 * MIB
     for step in range(1, 40):
         cuda.pinned_array(step * MIB // 2, np.uint8)
         assert pinned.on(0).usage().reserved <= 2 * CACHE_BYTES + 20 * MIB

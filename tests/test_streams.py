@@ -33,7 +33,7 @@ def in_a_thread(function):
 def current_in_another_thread(stream):
     with ThreadPoolExecutor(1) as thread:
         thread.submit(stream.use).result()
-        yield
+        yield thread
 
 
 def reserved():
