@@ -7,7 +7,7 @@ import rmm
 import bridges
 from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._pool.streams import streams_of
-from tests.support import KIB, MIB, address, allocate, launch, peek
+from tests.support import KIB, MIB, Exporter, address, allocate, launch, peek
 from tests.test_captures import bare_capture, held
 from tests.test_holding import is_reused_early, rmm_stream
 from tests.test_streams import current_in_another_thread, loose
@@ -161,3 +161,21 @@ def test_the_default_stream_is_not_asked_while_a_capture_is_beginning(fake):
         assert streams.is_legacy_idle()
         with streams.beginning_capture():
             assert not streams.is_legacy_idle()
+
+
+def test_a_copy_waits_for_the_last_owner_of_its_block(fake):
+    bridges.install("cupy", hold_limit="16MiB")
+    home, other = (fake.new_stream(non_blocking=True) for _ in range(2))
+    earlier = fake.run(address(first := rmm_buffer(MIB, home)), MIB, home)
+    del first
+    buffer = rmm_buffer(MIB, home)
+    bridges.memory.memset_async(buffer.ptr, 0, 8, stream=other)
+    assert buffer.ptr == earlier.ptr and earlier in fake.on_stream(other)
+
+
+def test_a_view_waits_for_the_stream_that_its_array_names(fake):
+    bridges.install("cupy")
+    work = fake.run(0, 0, handle := fake.new_stream(non_blocking=True))
+    with loose() as consumer:
+        bridges.to_cupy(Exporter(allocate("cupy", KIB), stream=handle))
+    assert work in fake.on_stream(consumer.ptr)

@@ -270,6 +270,21 @@ def test_beside_a_stream_that_is_stuck_memory_levels_off_with_no_wait(fake, name
     assert reserved() <= 400 * MIB
 
 
+def test_guesses_about_a_stuck_stream_pause_until_it_has_caught_up(fake):
+    bridges.install("cupy", hold_limit="16MiB")
+    with current_in_another_thread(other := loose()):
+        fake.run(0, 0, other.ptr)
+        for _ in range(100):
+            allocate("cupy", MIB)
+        assert len({address(allocate("cupy", MIB)) for _ in range(100)}) == 1
+        fake.finish()
+        for _ in range(600):
+            allocate("cupy", MIB)
+        ptr = fake.run(address(array := allocate("cupy", MIB)), MIB, other.ptr).ptr
+        del array
+        assert address(allocate("cupy", MIB)) != ptr
+
+
 def test_a_likely_guess_is_the_last_to_be_given_up(fake):
     bridges.install("cupy")
     array, stuck = allocate("cupy", KIB), loose()

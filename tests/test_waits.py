@@ -170,7 +170,9 @@ def test_nor_for_the_device_when_a_block_comes_from_another_threads_own_stream(f
     def load():
         cupy.cuda.Stream.ptds.use()
         earlier = fake.run(address(allocate("cupy", MIB)), MIB, 2)
-        arrays = (allocate("cupy", MIB) for _ in range(100))
+        for _ in range(100):
+            allocate("cupy", MIB)
+        arrays = [allocate("cupy", MIB) for _ in range(100)]
         return earlier, next(array for array in arrays if address(array) == earlier.ptr)
 
     bridges.install()
@@ -179,3 +181,8 @@ def test_nor_for_the_device_when_a_block_comes_from_another_threads_own_stream(f
         earlier, array = thread.submit(load).result()
         assert earlier in launch(fake, array).after
     assert not fake.host_waits
+
+
+def test_large_arrays_whose_address_has_left_stay_within_the_hold_limit(fake):
+    bridges.install("cupy", hold_limit="256MiB")
+    assert len({address(allocate("numba", 128 * MIB)) for _ in range(20)}) == 2

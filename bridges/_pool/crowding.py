@@ -14,6 +14,7 @@ from bridges._pool.streams import BRIEFLY
 from bridges._pool.waiting import Lines
 
 MOST_GUESSED = 512
+_LARGE = 128 << 20  # Past the hold limit, the free of such a block does not wait for Numba's turn.
 _FOR_A_KERNEL = 0.1  # Seconds. A kernel that is known to use a block is worth more than a guess.
 
 
@@ -28,8 +29,11 @@ def wait_as_numba_would(held: Held, is_turn: bool) -> bool:
                 for fence in reversed(region.fences or []):
                     fence.wait()
         return True
-    large = [region for region in awaited.newest() if region.size >= held.limit]
-    fences = [fence for region in large for fence in region.fences or ()]
+    fences: list[Fence] = []
+    if awaited.nbytes >= held.limit:
+        if any([region.size >= min(held.limit, _LARGE) for region in awaited.newest()]):
+            for region in _all_but_the_newest(awaited, held.limit // 2, MOST_READY):
+                fences += region.fences or ()
     is_batch = is_turn and len(awaited.by_key.get(streams.every, ())) >= WAIT_BLOCKS
     if is_batch or any([fence.stream is streams.every for fence in fences]):
         if not streams.become_idle(False):

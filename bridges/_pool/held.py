@@ -126,6 +126,9 @@ class Held:
         self.fresh = self.fresh_bytes = 0
         self._polled_at = self._clock
         self.poll_graphs(_GRAPHS_ASKED_AT_ONCE)
+        for stream, fence in list(self.streams.overdue.items()):
+            if fence.has_passed():
+                self.streams.overdue.pop(stream, None)
         for lines in (self.awaited, self.used, self.handed, self.guessed):
             for key in list(lines.by_key):
                 self._poll_line(lines, key)
@@ -175,6 +178,8 @@ class Held:
             if guessed.nbytes + handed.nbytes <= nbytes and guessed.count + handed.count <= count:
                 return
             region = lines.pop(lines.oldest()[0])
+            for fence in region.guesses or ():
+                self.streams.overdue[fence.stream] = fence
             region.guesses = None
             self._place(region, True)
 
@@ -338,7 +343,7 @@ class Held:
         """Whether time alone may make some region fit to serve more requests."""
         if self.awaited.count or self.used.count or self.handed.count or self.guessed.count:
             return True
-        return bool(self.at_home or self.kept.count)
+        return bool(self.at_home or self.kept.count or self.streams.overdue)
 
     def is_worth_a_wait(self) -> bool:
         """Whether enough is awaited to make use of a turn in which Numba would wait."""

@@ -19,7 +19,7 @@ cdef class Streams:
     cdef readonly Captures captures
     cdef readonly KnownStream legacy, every
     cdef readonly long long clock
-    cdef readonly dict current
+    cdef readonly dict current, overdue
     cdef public bint has_unsafe_frees
     cdef dict _active, _by_id
     cdef Py_ssize_t _weed_at

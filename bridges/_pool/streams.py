@@ -47,6 +47,8 @@ class Streams:
         self.every = KnownStream(self.waits, EVERY_STREAM)
         self.clock = 0
         self.current: dict[int, _Current] = {}  # For each thread that is not on the default stream.
+        # Each of these streams has not reached a fence that a guess gave up waiting for.
+        self.overdue: dict[KnownStream, Fence] = {}
         self.has_unsafe_frees = False  # Some source may have memory that is still in use.
         self._active: dict[KnownStream, None] = {}  # Those that are current, or may be at work.
         self._weed_at = _MOST_REMEMBERED

@@ -31,6 +31,6 @@ cdef _add_keepers(Region region, Streams streams, Block block)
 cdef _keep(Region region, list keepers)
 @cython.locals(
     guesses=list, legacy=KnownStream, stream=KnownStream, fence=Fence,
-    has_switched=cython.bint, is_current=cython.bint,
+    has_switched=cython.bint, is_current=cython.bint, is_likely=cython.bint,
 )
 cdef _add_guesses(Region region, Streams streams, KnownStream frees_on)

@@ -209,11 +209,13 @@ def _add_guesses(region: Region, streams: Streams, frees_on: KnownStream) -> Non
         has_switched = stream.switched_at > region.born
         is_current = streams.is_legacy_current() if stream is legacy else bool(stream.threads)
         if stream is not region.home and (is_current or has_switched):
+            is_likely = has_switched or stream is frees_on
+            if not is_likely and region.home is not None and stream in streams.overdue:
+                continue  # This guess too would be given up long before that stream got to it.
             fence = stream.next_fence() if is_current or stream is legacy else stream.last
             if fence is not None and not fence.is_known_to_have_passed():
                 guesses.append(fence)
-                if has_switched or stream is frees_on:
-                    region.is_handed_over = True
+                region.is_handed_over = region.is_handed_over or is_likely
     if region.source.host_visible and region.last_owner is not None:
         guesses.append(region.last_owner)  # The next owner may write from the host at once.
     if region.home is None and region.ptr:  # With no home to fall back on, it has to wait.
