@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from bridges.rmm_pool import RmmPool
     from bridges.torch_pool import TorchPool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Block",

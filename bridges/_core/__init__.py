@@ -1,1 +1,1 @@
-"""Only the name under which version 0.1.0 pickled its snapshots."""
+"""Only the name under which the first release pickled its snapshots."""

@@ -28,7 +28,7 @@ class BlockRecord:
 @dataclass(frozen=True)
 class LibraryRecord:
     shared: bool  # Its allocations come from the pool.
-    stream_safe: bool  # What it frees waits for every stream.
+    stream_safe: bool  # What it frees waits for the streams that we follow.
     recovers: bool  # When it runs out, recovery runs first.
     reason: str
     _has_features_off: bool = field(default=False, repr=False)  # If so, `reason` names them.
@@ -83,7 +83,7 @@ class Snapshot:
     _is_difference: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Version 0.1.0 had no `card` and no `source`. Its pools drew only on their own."""
+        """The first release had no `card` and no `source`. Its pools drew only on their own."""
         vars(self).update({"source": state["pool"], "card": (), **state})
 
     def __sub__(self, earlier: Snapshot) -> Snapshot:
@@ -158,7 +158,7 @@ def _source(group: Group) -> str:
 
 
 def _bar_without_parts(now: Snapshot) -> list[tuple[str, int]]:
-    """For a snapshot that version 0.1.0 stored."""
+    """For a snapshot that the first release stored."""
     parts = [("live", now.live_bytes), ("held", now.held_bytes)]
     if now.reserved_bytes is not None:
         parts.append(("idle", max(0, now.reserved_bytes - now.live_bytes - now.held_bytes)))
