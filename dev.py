@@ -38,8 +38,8 @@ MODULES = {
 
 
 # The tests that are run a second time, on the files as they run where there is no C compiler.
-ENGINE_TESTS = """captures exhaustion graphs holding interrupts lifetime model ordering pools scale
-    streams threads tracking views waits"""
+ENGINE_TESTS = """captures exhaustion fences graphs holding interrupts lifetime model ordering pools
+    scale streams threads tracking views waits"""
 # The tests that also run on a GPU with the lowest versions. None of them needs JAX or cuDF.
 LOWEST_GPU_TESTS = "cupy graphs launch numba pools rmm views"
 BUILT = VENV / "built"
@@ -85,7 +85,8 @@ def pytorch_in(*groups: str) -> list[str]:
 
 
 def files_of(tests: str) -> list[str]:
-    return [f"tests/test_{name}.py" for name in tests.split()]
+    found = (path for name in tests.split() for path in ROOT.glob(f"tests/*/test_{name}.py"))
+    return [str(path.relative_to(ROOT)) for path in found]
 
 
 def create(folder: Path) -> None:

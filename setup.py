@@ -15,11 +15,11 @@ from setuptools.errors import BaseError, CCompilerError
 # A module with a .pxd beside it is compiled for speed. These others are compiled because memory
 # passes through them on its way to or from the pool, and no signal handler runs in compiled code.
 WITHOUT_TYPES = """
-    _interrupts _sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
+    _base/interrupts _base/sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
     _pool/borrowed _pool/bounds _pool/callbacks _pool/crowding _pool/growth _pool/pauses
     _pool/pinned _pool/settings _pool/slabs
-    _interop/ordering _interop/owners _interop/routing _interop/tensors
-    _clients/cuda_core _clients/cupy/streams _clients/torch/source
+    _arrays/ordering _arrays/owners _arrays/routing _arrays/tensors
+    _libraries/cuda_core _libraries/cupy/streams _libraries/torch/source
     cupy_pool direct_pool driver_pool rmm_pool
 """.split()
 SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from bridges.errors import BridgesError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from bridges._helpers.new_arrays import device_array, device_array_from_ptr
-    from bridges._helpers.views import to_cupy, to_numba, to_torch
-    from bridges._insight.holders import holders
-    from bridges._insight.ipython import load_ipython_extension as load_ipython_extension
-    from bridges._insight.tracking import track
-    from bridges._install import current_pool, install, snapshot, trim, uninstall
+    from bridges._api.install import current_pool, install, snapshot, trim, uninstall
+    from bridges._api.ipython import load_ipython_extension as load_ipython_extension
+    from bridges._api.new_arrays import device_array, device_array_from_ptr
+    from bridges._api.views import to_cupy, to_numba, to_torch
+    from bridges._inspect.holders import holders
+    from bridges._inspect.tracking import track
     from bridges._pool.block import Block
     from bridges._pool.pool import Pool
     from bridges._reports.snapshot import Snapshot
@@ -59,14 +59,14 @@ __all__ = [
 # Names load on first use: pytest imports this package in every run, for the plugin.
 _HOMES = {
     "_pool.block": ("Block",),
-    "_helpers.new_arrays": ("device_array", "device_array_from_ptr"),
-    "_helpers.views": ("to_cupy", "to_numba", "to_torch"),
+    "_api.new_arrays": ("device_array", "device_array_from_ptr"),
+    "_api.views": ("to_cupy", "to_numba", "to_torch"),
     "_pool.pool": ("Pool",),
     "_reports.snapshot": ("Snapshot",),
-    "_insight.holders": ("holders",),
-    "_insight.ipython": ("load_ipython_extension",),
-    "_insight.tracking": ("track",),
-    "_install": ("current_pool", "install", "snapshot", "trim", "uninstall"),
+    "_inspect.holders": ("holders",),
+    "_api.ipython": ("load_ipython_extension",),
+    "_inspect.tracking": ("track",),
+    "_api.install": ("current_pool", "install", "snapshot", "trim", "uninstall"),
     "cupy_pool": ("CupyPool",),
     "direct_pool": ("DirectPool",),
     "driver_pool": ("DriverPool",),

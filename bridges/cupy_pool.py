@@ -6,12 +6,12 @@ import inspect
 import os
 from typing import Any
 
-from bridges import _libraries as libraries
-from bridges._clients import session
-from bridges._clients.plugin import InstallingManager
+from bridges._arrays.cupy_streams import as_cupy_stream
+from bridges._base import packages
 from bridges._cuda import api
 from bridges._cuda.streams import LEGACY
-from bridges._interop.cupy_streams import as_cupy_stream
+from bridges._libraries import session
+from bridges._libraries.plugin import InstallingManager
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool
 from bridges._pool.slabs import SHARED, SlabSource
@@ -24,20 +24,20 @@ class CupyPool(Pool):
     """Takes blocks from `pool`; by default from the pool that CuPy is using."""
 
     def __init__(self, pool: Any = None) -> None:
-        self._cuda = cuda = libraries.require("cupy").cuda
-        from bridges._clients.cupy import client, memory_pools
+        self._cuda = cuda = packages.require("cupy").cuda
+        from bridges._libraries.cupy import library, memory_pools
 
         session.watch()
-        self._allocator = client.users_allocator() if pool is None else None
+        self._allocator = library.users_allocator() if pool is None else None
         if self._allocator is cuda.malloc_managed:
             pool = cuda.MemoryPool(cuda.malloc_managed)
         elif pool is None:
-            default = libraries.require("cupy").get_default_memory_pool()
+            default = packages.require("cupy").get_default_memory_pool()
             pool = memory_pools.pool_behind(self._allocator) or default
         if not isinstance(pool, cuda.MemoryPool):
             raise TypeError(f"pool must be a cupy.cuda.MemoryPool, not {pool!r}")
         self._given, self._memory_pools = pool, memory_pools
-        self._is_users = pool is not libraries.require("cupy").get_default_memory_pool()
+        self._is_users = pool is not packages.require("cupy").get_default_memory_pool()
         self._sources: dict[int, _CupySource] = {}
         super().__init__()
 

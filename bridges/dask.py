@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from bridges import _install
-from bridges._insight import tables
-from bridges._libraries import parse_libraries, plain
+from bridges._api import install as _install
+from bridges._base.packages import parse_libraries, plain
+from bridges._inspect import tables
 from bridges._reports import html, text
 from bridges._reports.snapshot import Snapshot
 from bridges.errors import MissingPackageError

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from bridges._clients import session
-from bridges._clients.plugin import InstallingManager
 from bridges._cuda import memory
+from bridges._libraries import session
+from bridges._libraries.plugin import InstallingManager
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool
 from bridges._pool.source import Region, Source

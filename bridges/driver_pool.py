@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from bridges._clients import session
-from bridges._clients.plugin import InstallingManager
-from bridges._clients.torch import backend
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._cuda.streams import LEGACY
+from bridges._libraries import session
+from bridges._libraries.plugin import InstallingManager
+from bridges._libraries.torch import backend
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool
 from bridges._pool.source import Region, Source, Terms, Usage

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from bridges._api.graph_pool import GraphPool
+from bridges._arrays import numbas
+from bridges._arrays.cupy_streams import as_cupy_stream
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream, as_stream, handle_of
-from bridges._graph_pool import GraphPool
-from bridges._interop import packages
-from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._pool.installed import installed
 from bridges._pool.pauses import let_others_finish
 from bridges._pool.streams import streams_of
@@ -93,7 +93,7 @@ def capture(stream: Any = None, *, pool: GraphPool | None = None) -> Iterator[Gr
         )
     if pool is not None and pool.device != device:
         raise ValueError(f"the GraphPool is of GPU {pool.device}, but GPU {device} is current")
-    gpu, numba = gpus[device], packages.preferred()
+    gpu, numba = gpus[device], numbas.preferred()
     if stream is None:
         stream = numba.module("api").stream()
     result, handle = Graph(numba.stream(stream), device), handle_of(stream)

@@ -13,16 +13,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from bridges._api.install import active_state
+from bridges._base.sizes import address, whole
 from bridges._cuda import api, memory
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream, as_stream
-from bridges._install import active_state
 from bridges._pool import bounds, figures, uses
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import Block
 from bridges._pool.pinned import pinned
 from bridges._pool.streams import is_any_capturing, streams_here
-from bridges._sizes import address, whole
 
 __all__ = [
     "free",

@@ -5,13 +5,13 @@ That memory comes from the device heap, which CUDA sets aside. No pool supplies 
 
 from __future__ import annotations
 
-from bridges._clients import session
-from bridges._clients.numba import heap
+from bridges._arrays import numbas
+from bridges._base.sizes import in_bytes, parse_size, pretty
 from bridges._cuda import api
 from bridges._cuda.context import gpus
-from bridges._interop import packages
+from bridges._libraries import session
+from bridges._libraries.numba import heap
 from bridges._reports.snapshot import HeapStats
-from bridges._sizes import in_bytes, parse_size, pretty
 from bridges.errors import StateError, out_of_memory
 
 __all__ = ["enable", "stats"]
@@ -25,7 +25,7 @@ def enable(heap_size: int | str | None = None) -> None:
     """
     size = None if heap_size is None else parse_size(heap_size, "heap_size")
     gpu = gpus[api.current_device()]
-    packages.preferred()
+    numbas.preferred()
     session.watch()
     if size is not None:
         nbytes = in_bytes(size, gpu.total_bytes)
@@ -45,7 +45,7 @@ def enable(heap_size: int | str | None = None) -> None:
                 "it is too late to size the device heap: a kernel that allocates has already run. "
                 "Call bridges.nrt.enable(heap_size=...) first, in a new process."
             )
-    for numba in packages.imported():
+    for numba in numbas.imported():
         heap.enable(numba)
 
 
@@ -57,7 +57,7 @@ def stats() -> HeapStats:
     """
     device = api.current_device()
     with gpus[device].current():
-        counts = HeapStats.total(heap.read(numba, device) for numba in packages.imported())
+        counts = HeapStats.total(heap.read(numba, device) for numba in numbas.imported())
     if counts is None:
         raise StateError(
             "nothing is counting on this device: call bridges.nrt.enable() first, and stats() "

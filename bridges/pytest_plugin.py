@@ -71,7 +71,7 @@ def _a_pool() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_leaks(with_tensors: bool) -> Iterator[None]:
-    from bridges._insight.leaks import LeakCheck
+    from bridges._inspect.leaks import LeakCheck
 
     with LeakCheck(with_tensors) as check:
         yield
@@ -81,7 +81,7 @@ def _without_leaks(with_tensors: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _within_limit(mark: pytest.Mark) -> Iterator[None]:
-    from bridges._insight.peak_check import PeakCheck
+    from bridges._api.peak_check import PeakCheck
 
     given = [*mark.args, *mark.kwargs.values()]
     try:

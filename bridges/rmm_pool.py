@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from bridges import _libraries as libraries
-from bridges._clients import session
-from bridges._clients.plugin import InstallingManager
+from bridges._base import packages
+from bridges._base.leak import leak
 from bridges._cuda import api, presence
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, Stream
-from bridges._leak import leak
+from bridges._libraries import session
+from bridges._libraries.plugin import InstallingManager
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool
 from bridges._pool.slabs import SMALLEST_SHARE
@@ -31,14 +31,14 @@ class RmmPool(Pool):
     """
 
     def __init__(self, resource: Any = None) -> None:
-        self._mr = libraries.require("rmm").mr
-        from bridges._clients import rmm as client
+        self._mr = packages.require("rmm").mr
+        from bridges._libraries import rmm as library
 
         if resource is not None and not isinstance(resource, self._mr.DeviceMemoryResource):
             raise TypeError(f"resource must be an RMM memory resource, not {resource!r}")
         session.watch()
-        self._client = client
-        self._given = None if client.is_ours(resource) else resource
+        self._library = library
+        self._given = None if library.is_ours(resource) else resource
         self._given_device = api.current_device() if self._given else None
         super().__init__()
 
@@ -46,30 +46,32 @@ class RmmPool(Pool):
         return SourceKind("rmm", self._open, self._draws_on, self._is_users)
 
     def _open(self, device: int) -> Source:
-        return _RmmSource(device, self._client, self._users_resource, None)
+        return _RmmSource(device, self._library, self._users_resource, None)
 
     def _draws_on(self, thing: object) -> bool:
         if self._given is None:
             return isinstance(thing, self._mr.DeviceMemoryResource)
-        return thing in self._client.chain(self._given)
+        return thing in self._library.chain(self._given)
 
     def _is_users(self) -> bool:
         return any(map(self._users_resource, range(presence.most_devices())))
 
     def _users_resource(self, device: int) -> Any:
-        if self._given and (device == self._given_device or self._client.is_stateless(self._given)):
+        if self._given and (
+            device == self._given_device or self._library.is_stateless(self._given)
+        ):
             return self._given
-        return self._client.users_resource(device)
+        return self._library.users_resource(device)
 
 
 class _RmmSource(Source):
     """The user's resource, or else a pool of our own that starts empty, under our adaptors."""
 
     def __init__(
-        self, device: int, client: Any, users_resource: Callable[[int], Any], limit: int | None
+        self, device: int, library: Any, users_resource: Callable[[int], Any], limit: int | None
     ) -> None:
         super().__init__(device, "rmm")
-        self._rmm, self._client = libraries.require("rmm"), client
+        self._rmm, self._library = packages.require("rmm"), library
         self._users_resource, self._limit = users_resource, limit
         self._adopted = users_resource(device)
         if any(self._adopted is lost for lost in _lost):
@@ -117,7 +119,7 @@ class _RmmSource(Source):
         """RMM's pool cannot shrink, but one of our own can be replaced once it is empty."""
         reserved, used, *_ = self.usage()
         if self._adopted is None and reserved and not used:
-            if self._client.can_change_resource(self.device):
+            if self._library.can_change_resource(self.device):
                 # The old pool waits for the device as it goes, and keeps the GIL meanwhile. A
                 # stream callback that is written in Python could then never run.
                 gpus[self.device].wait_for_all()
@@ -129,7 +131,7 @@ class _RmmSource(Source):
         return Usage(self._reserved(used), used, most_used, self._limit, 0, counts.total_count)
 
     def store(self) -> object:
-        return self._client.store_of(self._adopted) or self
+        return self._library.store_of(self._adopted) or self
 
     def restart_peak(self) -> None:
         self._resource.pop_counters()
@@ -138,19 +140,19 @@ class _RmmSource(Source):
     def follow(self, terms: Terms) -> Source:
         """Neither the limit of RMM's adaptor nor what it draws on can be changed in place."""
         self.terms = terms
-        if not self._client.can_change_resource(self.device):
+        if not self._library.can_change_resource(self.device):
             return self
         users = self._users_resource(self.device)
         if terms.limit == self._limit and (users is self._adopted or terms.is_resting):
             return self
-        return _RmmSource(self.device, self._client, self._users_resource, terms.limit).follow(
+        return _RmmSource(self.device, self._library, self._users_resource, terms.limit).follow(
             terms
         )
 
     def close(self) -> None:
         super().close()
         leak(self._resource)
-        if self._adopted is not None and not self._client.is_stateless(self._adopted):
+        if self._adopted is not None and not self._library.is_stateless(self._adopted):
             _lost.append(self._adopted)
 
     def _build(self) -> None:
@@ -166,10 +168,10 @@ class _RmmSource(Source):
 
     def _reserved(self, used: int) -> int | None:
         mr = self._rmm.mr
-        for resource in self._client.chain(self._resource):
+        for resource in self._library.chain(self._resource):
             if hasattr(resource, "pool_size"):
                 return int(resource.pool_size())
-            if self._client.is_stateless(resource):
+            if self._library.is_stateless(resource):
                 return used
             if isinstance(resource, (mr.ArenaMemoryResource, mr.FixedSizeMemoryResource)):
                 break

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from bridges import _libraries as libraries
-from bridges._clients import session
-from bridges._clients.plugin import InstallingManager
-from bridges._clients.torch import backend
-from bridges._clients.torch.client import TorchClient
-from bridges._pool.client import clients
+from bridges._base import packages
+from bridges._libraries import session
+from bridges._libraries.plugin import InstallingManager
+from bridges._libraries.torch import backend
+from bridges._libraries.torch.library import TorchLibrary
+from bridges._pool.library import registry
 from bridges._pool.options import SourceKind
 from bridges._pool.pool import Pool, state_of
 from bridges.driver_pool import DRIVER
@@ -25,16 +25,16 @@ class TorchPool(Pool):
     def __init__(self) -> None:
         session.watch()
         with backend.for_the_import(False):
-            libraries.require("torch")
+            packages.require("torch")
         super().__init__()
         state = state_of(self)
         state.name = "torch"
-        if not libraries.simulated():
-            client = clients["torch"]
+        if not packages.simulated():
+            library = registry["torch"]
             try:
-                if not isinstance(client, TorchClient):
-                    raise StateError(client.refusal)
-                state.kind = client.source_kind(automatic=False)
+                if not isinstance(library, TorchLibrary):
+                    raise StateError(library.refusal)
+                state.kind = library.source_kind(automatic=False)
             except StateError as error:
                 raise StateError(f"the pool cannot draw on PyTorch: {error}") from None
 

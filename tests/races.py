@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import bridges
-from bridges._interop.cupy_streams import as_cupy_stream
+from bridges._arrays.cupy_streams import as_cupy_stream
 from bridges._pool.held import WAIT_BLOCKS
 from tests.support import KIB, MIB, address, allocate, numba_cuda, peek
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import bridges
-from bridges._interop.pointers import address_of
+from bridges._arrays.pointers import address_of
 from bridges._pool import device
 from bridges._pool.pool import state_of
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 import bridges
-from bridges import _libraries as libraries
+from bridges._base import packages
+from bridges._base.sizes import pretty
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._cuda import api
 from bridges._reports import text
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 _STEPS = 40
 _CORNER = 64  # NumPy checks a square of this size.
@@ -25,7 +25,7 @@ _CORNER = 64  # NumPy checks a square of this size.
 
 def main(_: argparse.Namespace) -> int:
     api.start()
-    libraries.require("cupy")
+    packages.require("cupy")
     runs = {}
     for name, flag in (("without bridges", "plain"), ("with bridges.install()", "bridged")):
         with progress(f"Running {name}"):
@@ -77,7 +77,7 @@ def _on_host() -> Any:
 def _measure(bridged: bool) -> dict[str, Any]:
     if bridged:
         bridges.install()
-    cupy, cuda = libraries.require("cupy"), libraries.require("numba")
+    cupy, cuda = packages.require("cupy"), packages.require("numba")
 
     def spread(out: Any, plate: Any) -> None:
         x, y = cuda.grid(2)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from bridges._api import checkup
 from bridges._cli.console import progress
-from bridges._insight import checkup
 from bridges._reports import text
 
 

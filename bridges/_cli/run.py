@@ -14,11 +14,11 @@ from pathlib import Path
 
 import wrapt
 
-from bridges import _install
-from bridges._clients import session
-from bridges._insight import plot, tables
-from bridges._insight.tracking import Tracker, track
-from bridges._libraries import LIBRARIES, plain
+from bridges._api import install as _install
+from bridges._base.packages import LIBRARIES, plain
+from bridges._inspect import plot, tables
+from bridges._inspect.tracking import Tracker, track
+from bridges._libraries import session
 from bridges._reports import html, text
 from bridges._reports.snapshot import snapshot_tables
 from bridges._reports.table import Table

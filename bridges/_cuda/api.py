@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from bridges._sizes import whole
+from bridges._base.sizes import whole
 from bridges.errors import BridgesError, DriverError, MissingPackageError, StateError
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600

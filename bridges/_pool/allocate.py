@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from bridges._base.sizes import whole
 from bridges._cuda.streams import handle_of
 from bridges._pool import borrowed, crowding, recovery
 from bridges._pool.block import Block
@@ -19,7 +20,6 @@ from bridges._pool.source import ANYWHERE
 from bridges._pool.streams import our_capture_here
 from bridges._pool.turns import NUMBAS_SHARE
 from bridges._pool.uses import expose, fix_last_owner
-from bridges._sizes import whole
 
 _LARGEST = 1 << 60  # No source has this much, and sums of such sizes still fit in 64 bits.
 _BYTES_WORTH_A_SECOND = 8 << 30  # We wait this long for idle memory, rather than grow beside it.

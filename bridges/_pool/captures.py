@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from bridges import _sites as sites
+from bridges._base import sites
 from bridges._cuda import graphs
 from bridges._cuda.graphs import GraphLife
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from bridges._guarded cimport Guarded
+from bridges._base.guarded cimport Guarded
 from bridges._pool.block cimport Block
 from bridges._pool.fences cimport KnownStream
 from bridges._pool.held cimport Held

@@ -8,10 +8,12 @@ import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
+from bridges._base.guarded import Guarded
+from bridges._base.interrupts import absorb
+from bridges._base.leak import leak
+from bridges._base.sizes import MIB
+from bridges._base.weak import WeakSet
 from bridges._cuda import api, graphs
-from bridges._guarded import Guarded
-from bridges._interrupts import absorb
-from bridges._leak import leak
 from bridges._pool import crowding
 from bridges._pool.block import Block, observers
 from bridges._pool.callbacks import may_call_driver, note_driver_call
@@ -24,8 +26,6 @@ from bridges._pool.streams import streams_of
 from bridges._pool.supply import Supply
 from bridges._pool.turns import Turns
 from bridges._pool.uses import begin_life, end_life, leave_home
-from bridges._sizes import MIB
-from bridges._weak import WeakSet
 
 _PAGE_BYTES = 2 * MIB  # The driver hands memory out in pages of this size.
 _LONGEST_CHAIN = 10_000

@@ -11,10 +11,10 @@ import functools
 import time
 from collections.abc import Callable
 
+from bridges._base.sizes import GIB
 from bridges._pool.streams import streams_of
 from bridges._pool.supply import Supply
 from bridges._pool.turns import NUMBAS_SHARE
-from bridges._sizes import GIB
 
 # Idle memory is not worth a trim if it is less than this share of the request, and small requests
 # are not worth one until they have made the source grow by this share of what is idle.

@@ -16,8 +16,8 @@ from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._pool import release
 from bridges._pool.block import observers
-from bridges._pool.client import clients
 from bridges._pool.device import device_pools, pools_with_regions
+from bridges._pool.library import registry
 from bridges._pool.recovery import drain_all
 from bridges._pool.state import states
 from bridges._pool.streams import streams_of
@@ -42,9 +42,9 @@ def _close(device: int) -> None:
         pool.close()
     for state in states:
         state.forget(device)
-    for client in tuple(clients.values()):
+    for library in tuple(registry.values()):
         with contextlib.suppress(DriverError):
-            client.forget(device)
+            library.forget(device)
     if device in streams_of:
         streams_of.pop(device).lose()
     gpus.pop(device, None)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bridges._base.sizes import GIB, Size, in_bytes
 from bridges._pool.source import Source
-from bridges._sizes import GIB, Size, in_bytes
 
 
 @dataclass(frozen=True)

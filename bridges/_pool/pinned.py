@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from bridges._base.sizes import MIB
 from bridges._cuda import memory
 from bridges._pool.options import Options, SourceKind
 from bridges._pool.source import Region, Source
 from bridges._pool.state import PoolState
-from bridges._sizes import MIB
 
 CACHE_BYTES = 256 * MIB
 

@@ -8,19 +8,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from bridges._base.sizes import in_bytes, parse_size, total, whole
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import Stream, as_stream
 from bridges._pool import figures, lifetime, log
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import Block
-from bridges._pool.client import clients, statuses
 from bridges._pool.device import DevicePool
+from bridges._pool.library import registry, statuses
 from bridges._pool.options import SourceKind
 from bridges._pool.source import Region, Source, Usage
 from bridges._pool.state import PoolState
 from bridges._reports.snapshot import HeapStats, Snapshot
-from bridges._sizes import in_bytes, parse_size, total, whole
 
 Callback = TypeVar("Callback", bound=Callable[[int], object])
 
@@ -135,6 +135,6 @@ def snapshot_of(pool: DevicePool, *, blocks: bool = True) -> Snapshot:
     """The pool's figures, with what each library has to say."""
     now = figures.read(pool, blocks=blocks)
     with pool.working():
-        heaps = [client.heap_stats(pool.device) for client in tuple(clients.values())]
+        heaps = [library.heap_stats(pool.device) for library in tuple(registry.values())]
     libraries = statuses(pool.state, pool.device)
     return dataclasses.replace(now, libraries=libraries, nrt=HeapStats.total(heaps))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
+from bridges._base.sizes import MIB, pretty
 from bridges._pool import figures
 from bridges._pool.device import DevicePool
 from bridges._reports import card
 from bridges._reports.snapshot import Snapshot, grouped
 from bridges._reports.text import printable
-from bridges._sizes import MIB, pretty
 from bridges.errors import OutOfMemoryError, out_of_memory
 
 _MOST_PARTS, _MOST_GROUPS = 8, 5

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bridges._base.sizes import MIB, in_bytes
 from bridges._pool.device import DevicePool
 from bridges._pool.source import Terms
 from bridges._pool.turns import NUMBAS_SHARE
-from bridges._sizes import MIB, in_bytes
 
 _LARGE_BYTES = 128 * MIB
 

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from bridges._base.weak import WeakSet
 from bridges._cuda import api
 from bridges._pool import settings
 from bridges._pool.block import Block
 from bridges._pool.device import DevicePool
 from bridges._pool.options import Options, SourceKind
-from bridges._weak import WeakSet
 
 states: WeakSet[PoolState] = WeakSet()
 

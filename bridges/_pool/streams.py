@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from bridges._base.interrupts import absorb
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, PER_THREAD, id_of
-from bridges._interrupts import absorb
 from bridges._pool.captures import Capture, Captures
 from bridges._pool.fences import EVERY_STREAM, Fence, KnownStream, Waits
 

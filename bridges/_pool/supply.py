@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from bridges._base.sizes import total
 from bridges._cuda import graphs, memory
 from bridges._cuda.streams import LEGACY
 from bridges._pool.fences import KnownStream
 from bridges._pool.held import Held
 from bridges._pool.source import FLAG_BYTES, Region, Source, Terms, Unavailable, Usage
-from bridges._sizes import total
 
 _STANDBY_RESTS_AFTER = 1.0  # Seconds.
 

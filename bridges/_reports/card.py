@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bridges._base.sizes import MIB, pretty
 from bridges._reports.table import MOST_ROWS, Table
-from bridges._sizes import MIB, pretty
 
 # Each part is of one of these kinds. They are also the pieces of the bar, in this order.
 LIVE, HELD, IDLE = "live", "held", "idle"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from bridges._base.sizes import pretty
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 _COLOURS = {
     "live": "#3b82f6",

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from bridges._base.sizes import pretty
 from bridges._reports import card, html, text
 from bridges._reports.card import Part
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 NATIVE = "native (not attributed)"
 NOT_IMPORTED = "not imported"

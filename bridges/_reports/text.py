@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
+from bridges._base.sizes import pretty
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 _BAR_WIDTH = 48
 _GLYPHS = {

@@ -22,12 +22,12 @@ SECTIONS = {
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from bridges import _libraries as libraries
+    from bridges._base import packages
     from bridges._cuda import api
     from bridges._reports import text
 
     api.start()
-    libraries.require("cupy")
+    packages.require("cupy")
     warnings.filterwarnings("ignore", ".*Grid size")
     print(f"{api.device_name(0)}, Python {platform.python_version()}")
     for name in arguments.sections or SECTIONS:

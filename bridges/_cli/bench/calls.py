@@ -14,11 +14,11 @@ import numpy as np
 from numba import cuda
 
 import bridges
+from bridges._base.sizes import MIB
 from bridges._cli.bench import kernels, peers, scale
 from bridges._cli.bench.timing import Call, microseconds
 from bridges._cli.console import progress
 from bridges._reports.table import Table
-from bridges._sizes import MIB
 
 _ROUNDS = 7
 _LENGTH = MIB // 4

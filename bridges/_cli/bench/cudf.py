@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from bridges._base.sizes import pretty
 from bridges._cli.bench import peers, trips
 from bridges._cli.console import CardPeak, in_new_process, progress
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 _DEFAULTS, _HAND_WIRED = "cuDF's defaults", "hand-wired RMM pool"
 _SETUPS = _DEFAULTS, _HAND_WIRED, peers.PLAIN, "CupyPool", "DriverPool"

@@ -11,12 +11,12 @@ import numpy as np
 from numba import cuda
 
 import bridges
+from bridges._arrays.cupy_streams import as_cupy_stream
+from bridges._base.sizes import MIB
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import interleaved, microseconds
 from bridges._cli.console import progress
-from bridges._interop.cupy_streams import as_cupy_stream
 from bridges._reports.table import Table
-from bridges._sizes import MIB
 
 Row = tuple[str, ...]
 

@@ -11,11 +11,11 @@ import cupy
 import torch
 from numba import cuda
 
+from bridges._base.sizes import MIB
 from bridges._cli.bench import kernels, peers
 from bridges._cli.bench.timing import interleaved
 from bridges._cli.console import progress
 from bridges._reports.table import Table
-from bridges._sizes import MIB
 
 _ROUNDS = 3
 _SIDE_KERNEL_NS, _SECONDS, _STEPS_IN_A_BATCH = 10**9, 0.9, 100

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numba import cuda
 
+from bridges._base.sizes import MIB, pretty
 from bridges._cli.bench import peers, workloads
 from bridges._cli.bench.timing import Call, interleaved, microseconds
 from bridges._cli.console import in_new_processes, progress
 from bridges._reports.table import Table
-from bridges._sizes import MIB, pretty
 
 _WITH_TORCH = (
     peers.BUILT_IN,

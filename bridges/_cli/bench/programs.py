@@ -11,10 +11,10 @@ import statistics
 from typing import Any
 
 import bridges
+from bridges._base.sizes import pretty
 from bridges._cli.bench import published
 from bridges._cli.console import in_new_processes, progress
 from bridges._reports.table import Table
-from bridges._sizes import pretty
 
 _ROUNDS = 3
 # For each set-up, the module and the arguments that come before the name of the program.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bridges._base.sizes import GIB, MIB
 from bridges._cli.bench.timing import interleaved, microseconds
 from bridges._pool.allocate import allocate
 from bridges._pool.options import Options, SourceKind
 from bridges._pool.source import Region, Source
 from bridges._pool.state import PoolState
-from bridges._sizes import GIB, MIB
 
 
 class _MadeUpSource(Source):

@@ -16,10 +16,10 @@ import numpy as np
 from numba import cuda
 
 import bridges
+from bridges._base.sizes import GIB
 from bridges._cli.bench import peers
 from bridges._cli.console import CardPeak, wait_for_turn
 from bridges._cuda import api
-from bridges._sizes import GIB
 
 TORCH_FIRST, TORCH_LATER = "install(), PyTorch started first", "install(), PyTorch started later"
 EXPANDABLE, DRIVER = 'install("torch"), expandable segments', 'install("driver") before the imports'

@@ -1,0 +1,1 @@
+"""What users call: install(), arrays and views, graph memory, the doctor and IPython."""

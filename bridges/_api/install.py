@@ -1,0 +1,217 @@
+"""Choosing a pool and installing it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from bridges._base.packages import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
+from bridges._base.sizes import Share, parse_seconds, parse_size
+from bridges._cuda import api, presence
+from bridges._inspect.search import advice
+from bridges._libraries import session
+from bridges._pool import borrowed, recovery
+from bridges._pool.block import Block
+from bridges._pool.device import device_pools
+from bridges._pool.installed import installed
+from bridges._pool.library import outside
+from bridges._pool.pool import Pool, state_of
+from bridges._pool.state import PoolState
+from bridges._reports.snapshot import Snapshot
+from bridges.cupy_pool import CupyPool
+from bridges.direct_pool import DirectPool
+from bridges.driver_pool import DriverPool
+from bridges.errors import StateError
+from bridges.rmm_pool import RmmPool
+from bridges.torch_pool import TorchPool
+
+POOLS: dict[str, type[Pool]] = {
+    "cupy": CupyPool,
+    "rmm": RmmPool,
+    "torch": TorchPool,
+    "driver": DriverPool,
+    "direct": DirectPool,
+}
+
+
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "<unchanged>"
+
+
+_UNCHANGED: Any = _Unchanged()
+_installing = threading.RLock()  # Each call builds on the pool and the options of the one before.
+
+
+class _SimulatorPool(Pool):
+    _name = "simulator"
+
+    def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
+        raise StateError(SIMULATOR)
+
+    def snapshot(self, device: int | None = None) -> Snapshot:
+        libraries = {name: outside(SIMULATOR) for name in LIBRARIES}
+        return Snapshot(self._name, 0, 0, 0, None, 0, (), libraries)
+
+
+def install(
+    pool: str | Pool = "auto",
+    *,
+    limit: int | float | str | None = _UNCHANGED,
+    libraries: str | Iterable[str] | None = _UNCHANGED,
+    stream_safe: bool = _UNCHANGED,
+    hold_limit: int | float | str | None = _UNCHANGED,
+    release_after: float | str | None = _UNCHANGED,
+    fast_launch: bool = _UNCHANGED,
+) -> Pool:
+    """Put Numba, CuPy, RMM, cuda.core and PyTorch on one pool, now or when they are imported.
+
+    It may be called at any time and repeated; options left out keep their values. If it fails,
+    nothing has changed. It does not start CUDA.
+
+    pool: "cupy", "rmm", "torch", "driver", "direct", or a Pool. "auto" keeps the installed pool;
+        else it is "rmm" if RMM is imported, "cupy" if CuPy is there, or "driver". A pool chosen by
+        "auto" draws on PyTorch's allocator from the moment that PyTorch starts CUDA.
+    limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
+    libraries: names of the only ones to attach, each of which must join. At first None, for all.
+    stream_safe: whether a freed block waits for the streams that used it. At first True.
+    hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
+    release_after: seconds at rest after which idle memory goes back to the card. At first None.
+    fast_launch: whether Numba's kernels are launched by our shorter way. At first True.
+    """
+    changes = checked_options(pool, limit, stream_safe, hold_limit, release_after, fast_launch)
+    if libraries is not _UNCHANGED and libraries is not None:
+        libraries = parse_libraries(libraries)
+    if simulated():
+        warnings.warn(f"bridges attached nothing: {SIMULATOR}", RuntimeWarning, stacklevel=2)
+        return active_pool()
+    presence.check()
+    with _installing:
+        names: Any = session.wanted if libraries is _UNCHANGED else libraries
+        new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
+        options = dataclasses.replace(session.options, **changes)
+        if isinstance(pool, str) and plain(pool) != "auto":
+            is_named = True
+        else:
+            is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
+        session.switch(state_of(new), options, names, is_named=is_named, strict=True)
+    advice.register()
+    return new
+
+
+def checked_options(
+    pool: object = "auto",
+    limit: object = _UNCHANGED,
+    stream_safe: object = _UNCHANGED,
+    hold_limit: object = _UNCHANGED,
+    release_after: object = _UNCHANGED,
+    fast_launch: object = _UNCHANGED,
+) -> dict[str, Any]:
+    """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
+    if not isinstance(pool, Pool):
+        _pool_name(pool)
+    changes: dict[str, Any] = {}
+    for name, size in (("limit", limit), ("hold_limit", hold_limit)):
+        if size is not _UNCHANGED:
+            changes[name] = None if size is None else parse_size(size, name)
+    if changes.get("limit") in (0, Share(0)):
+        raise ValueError("a limit of 0 would allow no allocation; use limit=None for no limit")
+    for name, switch in (("stream_safe", stream_safe), ("fast_launch", fast_launch)):
+        if switch is not _UNCHANGED:
+            if switch not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {switch!r}")
+            changes[name] = bool(switch)
+    if release_after is not _UNCHANGED:
+        never = release_after is None
+        changes["release_after"] = None if never else parse_seconds(release_after, "release_after")
+    return changes
+
+
+def _pool_name(pool: object) -> str:
+    choices = ", ".join(f'"{name}"' for name in ("auto", *POOLS))
+    if not isinstance(pool, str):
+        raise TypeError(
+            f"pool must be one of {choices}, or a Pool such as CupyPool(memory_pool) or "
+            f"RmmPool(resource), not {pool!r}"
+        )
+    if plain(pool) not in ("auto", *POOLS):
+        raise ValueError(f"unknown pool {pool!r}: choose from {choices}")
+    return plain(pool)
+
+
+def _choose(name: str) -> Pool:
+    if isinstance(current := current_pool(), POOLS.get(name, Pool)):
+        return current
+    if name == "auto":
+        fallback = "cupy" if LIBRARIES["cupy"].installed() else "driver"
+        name = "rmm" if sys.modules.get("rmm") else fallback
+    return POOLS[name]()
+
+
+def uninstall() -> None:
+    """Give each library its earlier allocator back. Live arrays stay valid."""
+    session.end()
+
+
+def current_pool() -> Pool | None:
+    """The installed pool, or None."""
+    pool = installed.pool
+    return None if pool is None else pool.users_pool
+
+
+def active_pool() -> Pool:
+    """The installed pool, or else one that goes straight to the driver."""
+    return current_pool() or _stand_in()
+
+
+def active_state() -> PoolState:
+    return state_of(active_pool())
+
+
+@functools.cache
+def _stand_in() -> Pool:
+    if simulated():
+        return _SimulatorPool()
+    api.start()
+    pool = DirectPool()
+    session.rest(state_of(pool))
+    return pool
+
+
+def trim(keep: int | float | str = 0) -> int | None:
+    """Give back all that is held or idle: in the pool, in earlier ones, and in libraries' caches.
+
+    It waits for the GPU. Up to `keep` idle bytes stay with the installed pool on each device; give
+    it as you would a limit. Returns the bytes that the cards got back, or None where the installed
+    pool cannot tell.
+    """
+    parse_size(keep, "keep")
+    if simulated() or not api.is_started():
+        return 0
+    session.watch()
+    borrowed.drain()
+    in_use = [device for device in range(api.device_count) if api.has_context(device)]
+    # The caches come first, since they may hold blocks of ours.
+    from_others = [recovery.empty_caches(device) for device in in_use]
+    pool = current_pool()
+    returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
+    for other in device_pools:
+        if other.state is not installed.pool:
+            from_others.append((other.trim() or 0) * other.on_card)
+    return None if returned is None else returned + sum(from_others)
+
+
+def snapshot(device: int | None = None) -> Snapshot:
+    """How memory stands on `device`, by default the current one."""
+    now = active_pool().snapshot(device)
+    return now if installed.pool or simulated() else dataclasses.replace(now, pool=None)
+
+
+def snapshots() -> list[Snapshot]:
+    """One for each device that the pool has used."""
+    return [snapshot(pool.device) for pool in active_state().opened()]

@@ -1,4 +1,0 @@
-from bridges._interop.pointers cimport PointerMaker
-
-
-cdef _allocate(PointerMaker maker, size)

@@ -1,1 +1,0 @@
-"""The public functions that make arrays, and views of other libraries' arrays."""

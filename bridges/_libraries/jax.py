@@ -1,0 +1,148 @@
+"""JAX: keeping it from taking most of the card at its first use.
+
+Its `cuda_async` allocator takes what it needs from the driver's pool. JAX calls no hook of ours, so
+only where that pool is our source too can it use what we have freed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from bridges._cuda.memory import STEP_BYTES, StreamOrderedPool
+from bridges._libraries import patches
+from bridges._pool import growth
+from bridges._pool.card import Claim
+from bridges._pool.library import Library, outside
+from bridges._pool.settings import follow_terms
+from bridges._pool.state import PoolState
+from bridges._reports.card import PROCESS
+from bridges._reports.snapshot import LibraryRecord
+from bridges.errors import StateError
+
+_ALLOCATOR, _PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
+_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# JAX 0.12 also takes a fraction as a policy. It passes this one when the user has set none.
+_POLICY, _DEFAULT_POLICY = "memory_fraction_policy", "0.75+"
+_ASYNC = "cuda_async"
+
+
+class JaxLibrary(Library):
+    optional = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # The options that its GPU backend was started with, or None if it has not started.
+        self._options: dict[str, Any] | None = None
+        self._started_with_us = False
+        if "cuda" in sys.modules["jax._src.xla_bridge"]._backends:
+            self._options = _users_settings({})
+        patches.wrap(sys.modules["jaxlib.xla_client"], "make_c_api_client", self._start_backend)
+        growth.neighbours[name] = self._idle_bytes, self.empty_cache
+
+    def attach(self, pool: PoolState) -> None:
+        if self._options is not None and not self._started_with_us and self._hoards():
+            raise StateError(
+                "its backend started before install(), and keeps what it has taken. Call install() "
+                f"before JAX's first operation, or set {_ALLOCATOR}={_ASYNC} and "
+                f"{_PREALLOCATE}=false."
+            )
+        self.is_native = self._uses_the_drivers_pool() and pool.draws_on(StreamOrderedPool)
+
+    def detach(self) -> None:
+        self.is_native = False
+
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
+        if self._options is None:
+            return outside("it has not started on a GPU. Once it does, it takes only what it uses")
+        if self._hoards():
+            return outside("it keeps memory of its own, as your settings ask")
+        if self.is_native and pool.draws_on(StreamOrderedPool):
+            reason = "allocates natively, and is not bound by the limit"
+            return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
+        return outside('it takes only what it uses, and gives that back. install("driver") shares')
+
+    def empty_cache(self, device: int) -> int:
+        """The driver gives idle memory back only at a wait, and JAX may not have made one since."""
+        if self._idle_bytes(device) < STEP_BYTES:
+            return 0
+        return StreamOrderedPool(device, default=True).trim()
+
+    def _idle_bytes(self, device: int) -> int:
+        """What it has freed into the driver's pool, where that is not our source."""
+        is_source = self.pool is not None and self.pool.draws_on(StreamOrderedPool)
+        if is_source or not self._uses_the_drivers_pool():
+            return 0
+        return StreamOrderedPool(device, default=True).idle_bytes()
+
+    def claims(self, device: int) -> list[Claim]:
+        backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
+        devices = backend.local_devices() if backend is not None else []
+        figures = [each.memory_stats() for each in devices if each.local_hardware_id == device]
+        if not (figures and figures[0]):
+            return []
+        used = figures[0]["bytes_in_use"]
+        if self._uses_the_drivers_pool():
+            return [Claim(int(StreamOrderedPool(device, default=True).handle), "JAX", used)]
+        idle = figures[0].get("pool_bytes", used) - used
+        reserve = Claim((self, "idle"), "JAX's reserve, which it keeps", idle, idle, kind=PROCESS)
+        return [Claim(self, "JAX", used, used), reserve]
+
+    def _start_backend(
+        self,
+        original: Callable[..., Any],
+        plugin_name: str,
+        options: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The options are changed here, since children would inherit an environment variable."""
+        if plugin_name != "cuda":
+            return original(plugin_name, options, *args, **kwargs)
+        options, pool = dict(options or {}), self.pool
+        theirs = _users_settings(options)
+        wants_its_own_pool = theirs.get("preallocate") or "memory_fraction" in theirs
+        if pool is not None and not wants_its_own_pool:
+            options.update(allocator=theirs.get("allocator", _ASYNC), preallocate=False)
+        backend = original(plugin_name, options, *args, **kwargs)
+        self._options, self._started_with_us = options, pool is not None
+        if pool is not None:
+            self.attach(pool)
+            for device_pool in pool.opened():
+                follow_terms(device_pool)  # JAX has overwritten a setting of the driver's pool.
+        return backend
+
+    def _uses_the_drivers_pool(self) -> bool:
+        return self._options is not None and self._options.get("allocator") == _ASYNC
+
+    def _hoards(self) -> bool:
+        options = self._options or {}
+        if options.get("allocator") == _ASYNC:
+            return bool(options.get("preallocate", True))
+        return options.get("allocator") != "platform"
+
+
+def _users_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """What the user has set, in the environment or through JAX's own configuration."""
+    theirs: dict[str, Any] = {
+        name: options[name] for name in ("preallocate", "memory_fraction") if name in options
+    }
+    if options.get("allocator", "default") != "default":
+        theirs["allocator"] = options["allocator"]
+    elif _ALLOCATOR in os.environ:
+        theirs["allocator"] = os.environ[_ALLOCATOR].lower()
+    if value := os.environ.get(_PREALLOCATE):
+        theirs.setdefault("preallocate", value not in ("false", "False", "0"))
+    if _has_set_a_fraction(options):
+        theirs.setdefault("memory_fraction", None)
+    return theirs
+
+
+def _has_set_a_fraction(options: dict[str, Any]) -> bool:
+    return (
+        any(map(os.environ.get, _FRACTIONS))
+        or f"--xla_gpu_{_POLICY}" in os.environ.get("XLA_FLAGS", "")
+        or options.get(_POLICY, _DEFAULT_POLICY) != _DEFAULT_POLICY
+    )

@@ -1,0 +1,21 @@
+cimport cython
+
+from bridges._arrays.arguments cimport Arguments, Work
+from bridges._arrays.launch cimport ShortWay
+from bridges._arrays.parameters cimport Call
+from bridges._arrays.pointers cimport Pointer, block_of
+from bridges._pool.uses cimport mark_in_call
+
+cdef object _device_of, _ndarray
+
+
+cdef class Launches:
+    cdef readonly Arguments arguments
+    cdef public ShortWay short_way
+    cdef object _arrays
+
+    @cython.locals(short_way=ShortWay, call=Call)
+    cdef _launch(self, original, config, tuple given)
+    @cython.locals(work=Work)
+    cdef _copy(self, original, tuple given, dict named)
+    cdef _leave_to_numba(self, Work work, stream, call, tuple given, dict named)

@@ -1,0 +1,128 @@
+"""What stands in for Numba's launches and copies, so that we know the streams of their memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridges._arrays import foreign, owners, tensors
+from bridges._arrays.arguments import Arguments, Work
+from bridges._arrays.launch import ShortWay
+from bridges._arrays.numba_arrays import Arrays
+from bridges._arrays.ordering import order
+from bridges._arrays.pointers import Pointer, block_of
+from bridges._cuda import api
+from bridges._cuda.context import device_of
+from bridges._cuda.streams import handle_of
+from bridges._pool.uses import mark_in_call
+
+Function = Callable[..., Any]
+_CACHED_ADDRESS = "_strided_memory_view_shim"
+COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
+_device_of, _ndarray = device_of, np.ndarray  # Compiled code reaches these without a look-up.
+
+
+class Launches:
+    def __init__(self, arrays: Arrays) -> None:
+        self.arguments = Arguments(arrays.numba)
+        self.short_way: ShortWay | None = None  # It is set only while `fast_launch` is on.
+        self._arrays = arrays
+
+    def for_numba(self, original: Function) -> Function:
+        """Replaces `__call__` of what `kernel[grid, block]` gives in numba-cuda."""
+
+        def launch(config: Any, *given: Any) -> Any:
+            return self._launch(original, config, given)
+
+        return functools.update_wrapper(launch, original)
+
+    def for_mlir(self, original: Function) -> Function:
+        """The same for numba-cuda-mlir, whose own launch is compiled already."""
+
+        def launch(config: Any, *given: Any) -> Any:
+            stream = handle_of(config._launch_stream or None)
+            work = self._work_for(config._extensions, given)
+            if any(map(tensors.is_tensor, work.others)):  # It knows nothing of PyTorch's streams.
+                order(tensors.loaded().current_stream(work.device), stream, work.device)
+            return self._leave_to_numba(work, stream, original, (config, *given), {})
+
+        return functools.update_wrapper(launch, original)
+
+    def for_copy(self, original: Function) -> Function:
+        """Replaces one of `COPIES`. Their first two arguments are the ends of the copy."""
+
+        def copy(*given: Any, **named: Any) -> Any:
+            return self._copy(original, given, named)
+
+        return functools.update_wrapper(copy, original)
+
+    def _launch(self, original: Function, config: Any, given: tuple[Any, ...]) -> Any:
+        # Asking the stream for its `handle` would run an import.
+        short_way, stream = self.short_way, config.stream.__cuda_stream__()[1]
+        call = None if short_way is None else short_way.launch(config, given, stream)
+        if call is not None:
+            self.arguments.after(call)
+            return None
+        readable = tuple([self._readable(argument, stream) for argument in given])
+        work = self._work_for(config.dispatcher.extensions, readable)
+        result = self._leave_to_numba(work, stream, original, (config, *readable), {})
+        if short_way is not None:
+            short_way.learn(config, given)
+        for argument in work.others:  # A launch that we cannot read must ask for the address again.
+            getattr(argument, "__dict__", {}).pop(_CACHED_ADDRESS, None)
+        return result
+
+    def _copy(self, original: Function, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        stream = given[3] if len(given) > 3 else named.get("stream")
+        handle = handle_of(stream) if stream and hasattr(stream, "__cuda_stream__") else 0
+        work = Work.__new__(Work)
+        work.start(_device_of(handle))  # Unlike a kernel, a copy may be on any device's stream.
+        for end in given[:2]:
+            if type(end) is _ndarray:
+                if stream and end.base is not None and tensors.is_pinned(_root_of(end)):
+                    work.others.append(_root_of(end))
+                continue
+            data = getattr(end, "gpu_data", end)
+            if isinstance(data, Pointer) and (block := block_of(data)) is not None:
+                work.blocks.append(block)
+            elif hasattr(end, "__cuda_memory__"):
+                work.others.append(end)
+        return self._leave_to_numba(work, handle, original, given, named)
+
+    def _work_for(self, extensions: object, given: tuple[Any, ...]) -> Work:
+        work = Work(api.current_device())
+        work.others = self.arguments.each(given)
+        if not extensions:  # An extension may know how to pass what we cannot read.
+            for array in filter(tensors.is_tensor, work.others):
+                tensors.check(array)
+        return work
+
+    def _leave_to_numba(
+        self, work: Work, stream: int, call: Function, given: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        self.arguments.before(work, stream)
+        try:
+            mark_in_call(work.blocks, True)
+            return call(*given, **named)
+        finally:
+            mark_in_call(work.blocks, False)
+            self.arguments.after(work)
+
+    def _readable(self, argument: Any, stream: int) -> Any:
+        """numba-cuda asks for a JAX array's memory in a way that JAX refuses, so it gets a view."""
+        if not (foreign.is_jax_array(argument) and foreign.is_on_gpu(argument)):
+            return argument
+        it, arrays = foreign.describe(argument, stream), self._arrays
+        template = arrays.template(it.dtype, it.strides, "C", *it.shape)
+        keeper = owners.keep(argument, it.ptr, template.nbytes, it.capsule)
+        return arrays.read_only(arrays.view(template, it.ptr, 0, keeper.device_id, keeper))
+
+
+def _root_of(array: Any) -> Any:
+    """What a NumPy array takes its memory from."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array

@@ -1,0 +1,4 @@
+from bridges._arrays.pointers cimport PointerMaker
+
+
+cdef _allocate(PointerMaker maker, size)

@@ -1,0 +1,297 @@
+"""RMM, and so cuDF: natively where the pool has an RMM resource, else through a callback."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import rmm
+import wrapt
+
+from bridges._base.interrupts import is_interrupt, raise_later
+from bridges._base.leak import leak
+from bridges._base.sizes import pretty
+from bridges._cuda import api, presence
+from bridges._libraries import patches
+from bridges._libraries.by_address import ByAddress
+from bridges._pool.allocate import make_room
+from bridges._pool.card import Claim
+from bridges._pool.device import DevicePool
+from bridges._pool.library import Library, outside, registry, through_us
+from bridges._pool.settings import follow_terms
+from bridges._pool.state import PoolState
+from bridges._reports.card import LIVE
+from bridges._reports.snapshot import LibraryRecord
+from bridges.errors import StateError
+
+_thread = threading.local()
+
+
+def chain(resource: Any) -> Iterator[Any]:
+    """A resource, then each that it draws on."""
+    while resource is not None:
+        yield resource
+        resource = getattr(resource, "upstream_mr", None)
+
+
+def is_stateless(resource: Any) -> bool:
+    return type(resource) in (rmm.mr.CudaMemoryResource, rmm.mr.ManagedMemoryResource)
+
+
+def store_of(resource: Any) -> object:
+    """The key of the memory that a resource keeps, or None if it keeps none that we can measure."""
+    for each in chain(resource):
+        if hasattr(each, "pool_size"):
+            return each
+        if hasattr(each, "pool_handle"):
+            return int(each.pool_handle())
+    return None
+
+
+def is_ours(resource: Any) -> bool:
+    return resource in _library().ours.copy().values()
+
+
+def users_resource(device: int) -> Any:
+    """The resource that the user has set, before us or since; None for RMM's default."""
+    resource = rmm.mr.get_per_device_resource(device)
+    if is_ours(resource) or _library().wrapped(device):
+        resource = _library().before[device]
+    return None if type(resource) is rmm.mr.CudaMemoryResource else resource
+
+
+def can_change_resource(device: int) -> bool:
+    """Not while RMM waits to retry on the present one, nor reaches it under a user's adaptor."""
+    if getattr(_thread, "recovering", False):
+        return False
+    return not (_library().wrapped(device) and device in _library().native)
+
+
+def _library() -> RmmLibrary:
+    library = registry["rmm"]
+    if not isinstance(library, RmmLibrary):
+        raise StateError(f"RMM cannot be used: {library.refusal}")
+    return library
+
+
+class _CallbackResource(rmm.mr.CallbackMemoryResource):
+    """Allocates through us. Whoever keeps this resource also keeps its pool."""
+
+    def __init__(self, pool: PoolState, device: int) -> None:
+        blocks = ByAddress(pool, device, "rmm")
+        functions = blocks.allocate_for_cpp, blocks.deallocate
+        leak(functions)  # Buffers in C++ point at the two without owning them.
+        super().__init__(*functions)
+        self.pool = pool
+
+
+class _Recovery:
+    """Is called when RMM runs out natively. C++ does not own it, so it is kept for good."""
+
+    def __init__(self, pool: PoolState, device: int, native: Any) -> None:
+        self._pool, self._device, self._native_id = weakref.ref(pool), device, id(native)
+        leak(self)
+
+    def __call__(self, nbytes: int) -> bool:
+        """Make room, proved by an allocation of our own, and have RMM try again."""
+        pool = self._pool()
+        if pool is None or id(_library().native.get(self._device)) != self._native_id:
+            return False  # Someone kept a resource that the pool no longer draws on.
+        was_recovering = getattr(_thread, "recovering", False)
+        try:
+            _thread.recovering = True
+            make_room(pool.on(self._device), nbytes, "rmm")
+        except BaseException as error:
+            if not is_interrupt(error):
+                raise
+            raise_later(error)  # C++ would turn it into a RuntimeError.
+            return False
+        finally:
+            _thread.recovering = was_recovering
+        return True
+
+
+class RmmLibrary(Library):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # This guards a check of RMM's resource together with the change that follows from it.
+        self._setting = threading.RLock()
+        self.before: dict[int, Any] = {}
+        self.ours: dict[int, Any] = {}
+        self.native: dict[int, Any] = {}  # The source's own resource, inside `ours`.
+        self._serves: PoolState | None = None  # The pool that `ours` draw on.
+        self._callbacks: dict[int, Any] = {}
+        with patches.feature(self, "following rmm.reinitialize()"):
+            # RMM's own hook would be called before the new resources exist.
+            patches.wrap(rmm.rmm, "_initialize", self._reinitialize)
+        wrapt.register_post_import_hook(self._watch_cudf_pandas, "cudf.pandas")
+        atexit.register(self.detach)  # RMM flushes only a log that it finds on top.
+
+    def wrapped(self, device: int) -> bool:
+        """Whether the user has put an adaptor over our resource for the present pool."""
+        return self._serves is self.pool and self._is_upstream(device)
+
+    def _is_upstream(self, device: int) -> bool:
+        _, *upstream = chain(rmm.mr.get_per_device_resource(device))
+        return self.ours.get(device) in upstream
+
+    def would_lose(self, pool: PoolState) -> bool:
+        return bool(self._dropped_by(pool))
+
+    def _dropped_by(self, pool: PoolState) -> dict[int, Any]:
+        """The user's resources that `pool` does not draw on, by device."""
+        theirs = {device: users_resource(device) for device in self._unwrapped()}
+        return {d: mr for d, mr in theirs.items() if mr is not None and not pool.draws_on(mr)}
+
+    def _unwrapped(self) -> list[int]:
+        return [device for device in range(presence.most_devices()) if not self.wrapped(device)]
+
+    def attach(self, pool: PoolState) -> None:
+        pool.choose_source()  # The user may have given RMM a resource that the pool can adopt.
+        for device, theirs in self._dropped_by(pool).items():
+            raise StateError(
+                f"RMM's resource on GPU {device} was set to a {type(theirs).__name__}, which "
+                f'this {pool.name} pool would drop. Use install("rmm") to share it; '
+                'or leave "rmm" out of libraries=; or first call rmm.reinitialize().'
+            )
+        devices = self._unwrapped()
+        if self._serves is not pool:
+            self._serves, self._callbacks, self.native = pool, {}, {}
+        for device in devices:
+            current = rmm.mr.get_per_device_resource(device)
+            if not is_ours(current):
+                self.before[device] = current
+                self._use_callback(pool, device)
+            # Going native makes a context, so on a device that has none it waits for first use.
+            if api.is_started() and (api.device_count == 1 or api.has_context(device)):
+                with pool.on(device).working():
+                    self.serve(pool.on(device))  # `join` would, but the limit is checked next.
+        for device_pool in pool.opened():
+            if trouble := self._limit_trouble(device_pool):
+                warnings.warn(f"rmm {trouble}", RuntimeWarning, stacklevel=2)
+
+    def detach(self) -> None:
+        with self._setting:
+            self._restore_resources()
+            if not self.ours:
+                self._serves = None
+
+    def _restore_resources(self) -> None:
+        # Under a user's adaptor, ours must stay, and is remembered in case we come back.
+        for device in [device for device in self.ours if not self._is_upstream(device)]:
+            if rmm.mr.get_per_device_resource(device) is self.ours[device]:
+                rmm.mr.set_per_device_resource(device, self.before[device])
+            for state in (self.before, self.ours, self._callbacks, self.native):
+                state.pop(device, None)
+
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
+        current = rmm.mr.get_per_device_resource(device)
+        if self.ours.get(device) not in chain(current):
+            name = type(current).__name__
+            return outside(f"it has left: its resource was set to a {name} after install()")
+        if device not in self.native:
+            return through_us(pool)
+        reason = self._limit_trouble(pool.on(device)) or "allocates natively"
+        return LibraryRecord(shared=True, stream_safe=False, recovers=True, reason=reason)
+
+    def _limit_trouble(self, pool: DevicePool) -> str:
+        """A new limit takes a new resource, which cannot be put under the user's adaptor."""
+        if pool.device not in self.native:
+            return ""
+        earlier = pool.usage().limit
+        if earlier == pool.limit:
+            return ""
+        return (
+            ("is not bound by the limit" if earlier is None else f"keeps to {pretty(earlier)}")
+            + ", because its resource cannot be replaced under an adaptor (rmm.statistics adds "
+            "one) or in a callback. Set the limit first, or call install() again afterwards."
+        )
+
+    def serve(self, pool: DevicePool) -> None:
+        device, state = pool.device, self.pool
+        if state is None or getattr(_thread, "recovering", False):
+            return
+        if not is_ours(rmm.mr.get_per_device_resource(device)):
+            return
+        follow_terms(pool)
+        native = _native_resource(pool)
+        with self._setting:  # Another thread may have uninstalled the pool meanwhile.
+            if self._serves is pool.state and is_ours(rmm.mr.get_per_device_resource(device)):
+                self._use(state, device, native)
+
+    def _use(self, state: PoolState, device: int, native: Any) -> None:
+        if native is None:
+            self._use_callback(state, device)
+        elif native is not self.native.get(device):
+            recovery = _Recovery(state, device, native)
+            resource = rmm.mr.FailureCallbackResourceAdaptor(native, recovery)
+            if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
+                # `rmm.statistics` looks for this adaptor on top.
+                resource = rmm.mr.StatisticsResourceAdaptor(resource)
+            self.native[device] = native
+            self._set(device, resource)
+
+    def forget(self, device: int) -> None:
+        if self.pool is not None and is_ours(rmm.mr.get_per_device_resource(device)):
+            self._use_callback(self.pool, device)
+
+    def claims(self, device: int) -> list[Claim]:
+        pool = self.pool.if_open(device) if self.pool else None
+        sources = pool.supply.sources() if pool else ()
+        found = [
+            Claim(source.store(), "live: rmm", source.bytes_through_rmm(), kind=LIVE)
+            for source in sources
+            if hasattr(source, "bytes_through_rmm")
+        ]
+        resources = rmm.mr.get_per_device_resource(device), self.before.get(device)
+        theirs = {store_of(resource) for resource in resources if not is_ours(resource)}
+        for store in theirs - {source.store() for source in sources}:
+            if hasattr(store, "pool_size"):  # It cannot say how much of that is idle.
+                size = store.pool_size()
+                found.append(Claim(store, "RMM's memory outside the pool", size, size))
+        return found
+
+    def _use_callback(self, pool: PoolState, device: int) -> None:
+        if device not in self._callbacks:
+            self._callbacks[device] = _CallbackResource(pool, device)
+        self._set(device, self._callbacks[device])
+        self.native.pop(device, None)
+
+    def _set(self, device: int, resource: Any) -> None:
+        rmm.mr.set_per_device_resource(device, resource)
+        self.ours[device] = resource
+
+    def _watch_cudf_pandas(self, module: Any) -> None:
+        with patches.feature(self, "leaving cudf.pandas its managed memory"):
+            patches.wrap(module, "install", self._start_cudf_pandas)
+
+    def _start_cudf_pandas(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """It sets up managed memory only over RMM's default resource, so ours steps aside."""
+        if self.pool is not None:
+            self.detach()
+        self._reinitialize(original, *args, **kwargs)
+
+    def _reinitialize(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Make way for the resources that `original` sets, then adopt them if the pool can."""
+        pool = self.pool
+        for device_pool in pool.opened() if pool else ():
+            device_pool.trim()
+        try:
+            original(*args, **kwargs)
+        finally:
+            if pool is not None:
+                self.join(pool)
+
+
+def _native_resource(pool: DevicePool) -> Any:
+    """One through which RMM reaches the source without calling Python, within the limit."""
+    get_resource = getattr(pool.source, "rmm_resource", None)
+    if pool.limit is not None and (
+        pool.usage().limit is None or pool.supply.has_memory_elsewhere()
+    ):
+        return None
+    return get_resource and get_resource()

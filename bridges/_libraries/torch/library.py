@@ -1,0 +1,205 @@
+"""How PyTorch shares: we draw on its allocator, or it draws on the driver's pool by itself.
+
+Its pluggable allocator is not used, because with that it loses `record_stream` and more.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from bridges._arrays import routing
+from bridges._cuda import api
+from bridges._cuda.memory import StreamOrderedPool
+from bridges._libraries import patches
+from bridges._libraries.torch import backend, history, private_pools, source
+from bridges._libraries.torch.source import Calls, TorchSource
+from bridges._pool import release
+from bridges._pool.card import Claim
+from bridges._pool.library import Library, outside, switching
+from bridges._pool.options import SourceKind
+from bridges._pool.recovery import drain_all
+from bridges._pool.state import PoolState
+from bridges._pool.streams import peer_watchers, stream_finders
+from bridges._reports.snapshot import LibraryRecord
+from bridges.errors import StateError
+
+_DRAWING = "drawing on its allocator"
+_OWN_CACHE = "PyTorch keeps its own cache, which is emptied when the pool runs out"
+_ALWAYS = 'install("torch") always shares with it'
+
+
+class TorchLibrary(Library):
+    optional = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        backend.take_back()
+        self._torch: Any = sys.modules["torch"]
+        self._has_started = False
+        self.calls: Calls | None = None
+        if backend.current() is None:
+            return
+        cuda = self._torch.cuda
+        stream_finders[name], peer_watchers[name] = self._streams, self._has_process_group
+        with patches.feature(self, patches.CAPTURES):
+            for graph in private_pools.graph_classes():
+                names = "capture_begin", "capture_end"
+                patches.watch_captures(graph, *names, lambda _: cuda.current_stream())
+        with patches.feature(self, _DRAWING):
+            if patches.CAPTURES in self.features_off:
+                raise LookupError("its captures cannot be seen")
+            calls = Calls()
+            private_pools.watch()
+            patches.wrap(self._torch._C, "_cuda_emptyCache", self._before_emptying_its_cache)
+            self.calls = calls
+            cuda._lazy_call(self._on_start)
+        if backend.current() == "native":
+            with patches.feature(self, "tracking its tensors"):
+                history.watch(self._torch)
+
+    def source_kind(self, automatic: bool) -> SourceKind:
+        """Raise StateError if its allocator cannot be a source."""
+        if backend.current() is None:
+            raise StateError("this PyTorch was built without CUDA. Install a CUDA build.")
+        if backend.current() != "native":
+            is_async = backend.current() == backend.ASYNC
+            remedy = 'install("driver") shares with that' if is_async else "Use its native backend"
+            raise StateError(f'its allocator\'s backend is "{backend.current()}". {remedy}.')
+        if self.calls is None:
+            raise StateError(f"this version does not allow {_DRAWING}")
+        return SourceKind("torch", functools.partial(self._open, self.calls, automatic))
+
+    def attach(self, pool: PoolState) -> None:
+        self.is_native = backend.current() == backend.ASYNC and pool.draws_on(StreamOrderedPool)
+        if self.is_native or pool.name == "torch":
+            return
+        try:
+            kind = self.source_kind(automatic=True)
+            if pool.is_named:
+                raise StateError(self._remedy_for_a_named_pool(pool))
+            if pool.home.is_users():
+                raise StateError(f"the pool draws on memory that you set up. {_ALWAYS}.")
+            if self._has_started and self._has_expandable_segments():
+                raise StateError(f"{source.NO_IPC}. {_ALWAYS}.")
+        except StateError as error:
+            raise StateError(f"{_OWN_CACHE}: {error}") from None
+        if self._has_started:
+            pool.offer(kind)
+
+    def detach(self) -> None:
+        self.is_native = False
+        if self.pool is not None:
+            self.pool.offer(None)
+
+    def status(self, pool: PoolState, device: int) -> LibraryRecord:
+        if self.is_native:
+            reason = "allocates natively, and is not bound by the limit"
+            return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
+        ours = pool.on(device).source
+        if not isinstance(ours, TorchSource):
+            if self._has_started:
+                return outside(
+                    f"{_OWN_CACHE}: the pool draws on memory that you set up. {_ALWAYS}."
+                )
+            return outside("it has not started CUDA. Once it does, the pool draws on its allocator")
+        if (why := ours.why_unavailable()) in (source.NO_IPC, source.RESET):
+            return outside(f"{_OWN_CACHE}: {why}." + f" {_ALWAYS}." * (why == source.NO_IPC))
+        reason = (
+            "the pool draws on its allocator; tensors count in no figure or limit of the pool's"
+        )
+        return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
+
+    def forget(self, device: int) -> None:
+        if self._torch.cuda.is_initialized():
+            source.lost_devices.add(device)
+
+    def empty_cache(self, device: int) -> int:
+        cuda = self._torch.cuda
+        is_source = self.pool is not None and self.pool.kind.name == "torch"
+        if not cuda.is_initialized() or source.lost_devices or routing.under_way:
+            return 0
+        if is_source and self.pool and self.pool.if_open(device):
+            return 0  # It is trimmed with the pool.
+        before = cuda.memory_reserved(device)
+        cuda.empty_cache()
+        return 0 if self.is_native else max(0, int(before - cuda.memory_reserved(device)))
+
+    def claims(self, device: int) -> list[Claim]:
+        if not self._torch.cuda.is_initialized() or device in source.lost_devices:
+            return []
+        name = "PyTorch's tensors"
+        if backend.current() == backend.ASYNC:
+            # It keeps no count of its own there. So it claims all, and gets what the others leave.
+            drivers = StreamOrderedPool(device, default=True)
+            return [Claim(int(drivers.handle), name, drivers.read("USED_MEM_CURRENT"))]
+        figures = self._torch._C._cuda_memoryStats(device)
+        used, reserved = (figures[f"{n}_bytes"]["all"]["current"] for n in ("active", "reserved"))
+        return [Claim(source.STORE, name, used, reserved, "PyTorch's cache")]
+
+    def _open(self, calls: Calls, automatic: bool, device: int) -> TorchSource:
+        if not self._has_started:
+            self._torch.cuda.init()
+        return TorchSource(device, calls, automatic)
+
+    def _on_start(self) -> None:
+        """PyTorch is starting CUDA, under a lock of its own. An error here would stop it."""
+        self._has_started = True
+        pool = self.pool
+        if pool is None:
+            return
+        try:
+            api.start()
+            if not pool.is_named:
+                with switching:
+                    if self.pool is pool:
+                        self.join(pool)
+            release.follow_options()
+        except Exception as error:
+            warnings.warn(f"bridges could not share with PyTorch: {error}", RuntimeWarning, 1)
+
+    def _before_emptying_its_cache(self, original: Callable[..., Any], *args: Any) -> Any:
+        """Whoever calls this expects the card to get what was freed, also if we still hold it."""
+        try:
+            if self.pool is None or routing.under_way:
+                return original(*args)
+            drain_all(wait=False, with_pinned=False)
+            result = original(*args)
+            # If that has freed anything it has also waited for the device, so more may be done.
+            for pool in self.pool.opened():
+                if pool.held.count() > pool.held.kept.count and pool.streams.become_idle(False):
+                    pool.drain()
+                    original(*args)
+            return result
+        finally:
+            routing.private_slabs.cache_clear()
+
+    def _streams(self, device: int) -> list[tuple[int, object]]:
+        """Those that the program has objects for. PyTorch never destroys a stream of its own."""
+        kind = self._torch.cuda.Stream
+        found = [each for each in gc.get_referrers(kind) if type(each) is kind]
+        own = [each for each in found if each.stream_id != each.cuda_stream and each.cuda_stream]
+        return [(each.cuda_stream, each) for each in own if each.device_index == device]
+
+    def _has_process_group(self) -> bool:
+        """NCCL's kernels run on streams that we never see, and wait there for other processes."""
+        distributed = sys.modules.get("torch.distributed")
+        return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+    def _has_expandable_segments(self) -> bool:
+        """Where this version cannot say, the source finds out from the first block."""
+        with patches.feature(self, "reading its settings"):
+            settings = self._torch.cuda.memory._snapshot()["allocator_settings"]
+            return bool(settings["expandable_segments"])
+        return False
+
+    def _remedy_for_a_named_pool(self, pool: PoolState) -> str:
+        remedy = f"you chose the {pool.name} pool. {_ALWAYS}"
+        if pool.draws_on(StreamOrderedPool):
+            remedy += ', and so does install("driver") before importing torch'
+            remedy += " (which numba-cuda-mlir does)" * ("numba_cuda_mlir" in sys.modules)
+        return f"{remedy}."
