@@ -16,11 +16,11 @@ from setuptools.errors import BaseError, CCompilerError
 # passes through them on its way to or from the pool, and no signal handler runs in compiled code.
 WITHOUT_TYPES = """
     _base/interrupts _base/sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
-    _pool/borrowed _pool/bounds _pool/callbacks _pool/crowding _pool/growth _pool/pauses
+    _pool/borrowed _pool/bounds _pool/callbacks _pool/crowding _pool/pauses
     _pool/pinned _pool/settings _pool/slabs
     _arrays/ordering _arrays/owners _arrays/routing _arrays/tensors
-    _libraries/cuda_core _libraries/cupy/streams _libraries/torch/source
-    cupy_pool direct_pool driver_pool rmm_pool
+    _libraries/cuda_core _libraries/cupy/streams _libraries/rmm/source _libraries/torch/source
+    cupy_pool direct_pool driver_pool
 """.split()
 SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]
 for types in sorted(Path("bridges").rglob("*.pxd")):

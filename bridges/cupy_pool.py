@@ -62,10 +62,11 @@ class CupyPool(Pool):
 
 class _CupySource(SlabSource):
     def __init__(self, device: int, pool: Any, cuda: Any, memory_pools: Any) -> None:
-        super().__init__(device, "cupy", granularity=512)
+        super().__init__(device, "cupy")
         self.pool, self._cuda, self._memory_pools = pool, cuda, memory_pools
         self._calls = memory_pools.unpatched
         self._users_limit = self._our_limit = 0
+        self._has_run_out = False
         self._streams_by_list: dict[int, Any] = {}
         # CuPy chooses the free list by its current stream. We do not follow our own switches.
         self._use = inspect.unwrap(cuda.Stream.use)
@@ -73,11 +74,22 @@ class _CupySource(SlabSource):
         self._shared_list = LEGACY if per_thread else 0
 
     def take_from(self, nbytes: int, free_list: int) -> Region:
+        if self._cannot_fit(nbytes):
+            raise MemoryError  # CuPy would collect garbage before we could try anything cheaper.
+        try:
+            memory = self._malloc(nbytes, self._shared_list if free_list == SHARED else free_list)
+        except MemoryError:
+            self._has_run_out = True
+            raise
+        return Region(self, memory.ptr, nbytes, memory)
+
+    def _cannot_fit(self, nbytes: int) -> bool:
         limit = self._calls.get_limit(self.pool)
         if limit and self._calls.used_bytes(self.pool) + nbytes > limit:
-            raise MemoryError  # CuPy would collect garbage before we could give up held blocks.
-        memory = self._malloc(nbytes, self._shared_list if free_list == SHARED else free_list)
-        return Region(self, memory.ptr, nbytes, memory)
+            return True
+        if not (self._has_run_out and self.located) or self.host_visible:
+            return False
+        return bool(self._streams.gpu.free_bytes() + self._calls.free_bytes(self.pool) < nbytes)
 
     def free_idle_slabs(self) -> None:
         self._memory_pools.free_idle(self.pool)

@@ -82,7 +82,7 @@ class _DriverSource(Source):
     def store(self) -> object:
         return int(self._pool.handle)
 
-    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
+    def has_room(self, nbytes: int, on_legacy: bool) -> bool:
         """The driver joins idle pages into whatever size is asked for."""
         return True
 

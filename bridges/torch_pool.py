@@ -34,7 +34,7 @@ class TorchPool(Pool):
             try:
                 if not isinstance(library, TorchLibrary):
                     raise StateError(library.refusal)
-                state.kind = library.source_kind(automatic=False)
+                state.own = state.kind = library.source_kind(automatic=False)
             except StateError as error:
                 raise StateError(f"the pool cannot draw on PyTorch: {error}") from None
 

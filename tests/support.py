@@ -67,6 +67,10 @@ def allocate(library, nbytes):
     if library == "torch":
         torch = importlib.import_module("torch")
         return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    if library == "jax":
+        return (
+            importlib.import_module("jax.numpy").zeros(nbytes // 4, "float32").block_until_ready()
+        )
     if library == "rmm":
         rmm = importlib.import_module("rmm")
         return rmm.DeviceBuffer(size=nbytes, mr=rmm.mr.get_current_device_resource())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import threading
 import warnings
 from collections.abc import Iterable
@@ -19,7 +18,7 @@ from bridges._pool import borrowed, recovery
 from bridges._pool.block import Block
 from bridges._pool.device import device_pools
 from bridges._pool.installed import installed
-from bridges._pool.library import outside
+from bridges._pool.library import outside, registry
 from bridges._pool.pool import Pool, state_of
 from bridges._pool.state import PoolState
 from bridges._reports.snapshot import Snapshot
@@ -49,14 +48,12 @@ _installing = threading.RLock()  # Each call builds on the pool and the options 
 
 
 class _SimulatorPool(Pool):
-    _name = "simulator"
-
     def allocate(self, nbytes: int, *, stream: Any = None) -> Block:
         raise StateError(SIMULATOR)
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         libraries = {name: outside(SIMULATOR) for name in LIBRARIES}
-        return Snapshot(self._name, 0, 0, 0, None, 0, (), libraries)
+        return Snapshot("simulator", 0, 0, 0, None, 0, (), libraries)
 
 
 def install(
@@ -75,8 +72,8 @@ def install(
     nothing has changed. It does not start CUDA.
 
     pool: "cupy", "rmm", "torch", "driver", "direct", or a Pool. "auto" keeps the installed pool;
-        else it is "rmm" if RMM is imported, "cupy" if CuPy is there, or "driver". A pool chosen by
-        "auto" draws on PyTorch's allocator from the moment that PyTorch starts CUDA.
+        else it draws on memory that you have set up in CuPy or RMM, on PyTorch's allocator once
+        that has started CUDA, on CuPy's pool, or on the driver's: on the first that there is.
     limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
     libraries: names of the only ones to attach, each of which must join. At first None, for all.
     stream_safe: whether a freed block waits for the streams that used it. At first True.
@@ -147,10 +144,14 @@ def _pool_name(pool: object) -> str:
 def _choose(name: str) -> Pool:
     if isinstance(current := current_pool(), POOLS.get(name, Pool)):
         return current
-    if name == "auto":
-        fallback = "cupy" if LIBRARIES["cupy"].installed() else "driver"
-        name = "rmm" if sys.modules.get("rmm") else fallback
-    return POOLS[name]()
+    if name != "auto":
+        return POOLS[name]()
+    plain = CupyPool() if LIBRARIES["cupy"].installed() else DriverPool()
+    if "rmm" not in registry or registry["rmm"].offer(state_of(plain)) is None:
+        return plain
+    adopting = RmmPool()
+    state_of(adopting).home = state_of(plain).home  # That serves if the user's resource goes.
+    return adopting
 
 
 def uninstall() -> None:

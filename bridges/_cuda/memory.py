@@ -26,6 +26,7 @@ _NEVER = (1 << 64) - 1
 
 # For each stream-ordered pool: the release threshold that we found, and who of ours has raised it.
 _thresholds: dict[int, tuple[int, set[int]]] = {}
+_for_jax: dict[int, int] = {}  # The threshold that we have given each of them for JAX.
 
 
 class Location(NamedTuple):
@@ -106,8 +107,14 @@ class StreamOrderedPool:
         threshold = self.read("RELEASE_THRESHOLD")
         users, keepers = _thresholds.setdefault(int(self.handle), (threshold, set()))
         keepers.add(id(self))
-        if not threshold:
-            self._set("RELEASE_THRESHOLD", users or _NEVER)
+        if threshold in (0, _for_jax.get(int(self.handle))):
+            self._set("RELEASE_THRESHOLD", _NEVER if users in (0, threshold) else users)
+
+    def keep_up_to(self, nbytes: int) -> None:
+        """JAX has just set the threshold to 0. This applies unless a pool of ours keeps more."""
+        if not self.read("RELEASE_THRESHOLD"):
+            _for_jax[int(self.handle)] = nbytes
+            self._set("RELEASE_THRESHOLD", nbytes)
 
     def stop_keeping(self) -> None:
         """Put the threshold back, if no other pool of ours needs it."""
@@ -117,7 +124,7 @@ class StreamOrderedPool:
             if not keepers:
                 del _thresholds[int(self.handle)]
                 if self.read("RELEASE_THRESHOLD") == _NEVER:
-                    self._set("RELEASE_THRESHOLD", users)
+                    self._set("RELEASE_THRESHOLD", users or _for_jax.get(int(self.handle), 0))
 
     def open_to_peers(self) -> None:
         """Turning peer access on for a context does not cover this kind of memory."""

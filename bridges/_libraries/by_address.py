@@ -71,6 +71,9 @@ class ByAddress:
         if owner is not None and owner.block is not None and owner.block._region is not None:
             _free_on(owner.block, stream, self._zero)
 
+    def count(self) -> int:
+        return len(self._owners)
+
     def _device_pool(self) -> DevicePool:
         pool = self._pool()
         if pool is None:

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from bridges._cuda import api
 from bridges._cuda.memory import STEP_BYTES, StreamOrderedPool
 from bridges._libraries import patches
-from bridges._pool import growth
-from bridges._pool.card import Claim
-from bridges._pool.library import Library, outside
+from bridges._pool.library import Claim, Library, outside
 from bridges._pool.settings import follow_terms
 from bridges._pool.state import PoolState
+from bridges._pool.turns import NUMBAS_SHARE
 from bridges._reports.card import PROCESS
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
@@ -27,6 +27,7 @@ _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # JAX 0.12 also takes a fraction as a policy. It passes this one when the user has set none.
 _POLICY, _DEFAULT_POLICY = "memory_fraction_policy", "0.75+"
 _ASYNC = "cuda_async"
+_DEFAULT_FRACTION = 0.75
 
 
 class JaxLibrary(Library):
@@ -40,7 +41,6 @@ class JaxLibrary(Library):
         if "cuda" in sys.modules["jax._src.xla_bridge"]._backends:
             self._options = _users_settings({})
         patches.wrap(sys.modules["jaxlib.xla_client"], "make_c_api_client", self._start_backend)
-        growth.neighbours[name] = self._idle_bytes, self.empty_cache
 
     def attach(self, pool: PoolState) -> None:
         if self._options is not None and not self._started_with_us and self._hoards():
@@ -66,11 +66,11 @@ class JaxLibrary(Library):
 
     def empty_cache(self, device: int) -> int:
         """The driver gives idle memory back only at a wait, and JAX may not have made one since."""
-        if self._idle_bytes(device) < STEP_BYTES:
+        if self.idle_bytes(device) < STEP_BYTES:
             return 0
         return StreamOrderedPool(device, default=True).trim()
 
-    def _idle_bytes(self, device: int) -> int:
+    def idle_bytes(self, device: int) -> int:
         """What it has freed into the driver's pool, where that is not our source."""
         is_source = self.pool is not None and self.pool.draws_on(StreamOrderedPool)
         if is_source or not self._uses_the_drivers_pool():
@@ -104,15 +104,29 @@ class JaxLibrary(Library):
         options, pool = dict(options or {}), self.pool
         theirs = _users_settings(options)
         wants_its_own_pool = theirs.get("preallocate") or "memory_fraction" in theirs
-        if pool is not None and not wants_its_own_pool:
+        # Only its default allocator knows managed memory.
+        is_managed = os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true")
+        is_ours_to_set = pool is not None and not (wants_its_own_pool or is_managed)
+        if is_ours_to_set:
             options.update(allocator=theirs.get("allocator", _ASYNC), preallocate=False)
         backend = original(plugin_name, options, *args, **kwargs)
+        if is_ours_to_set and options["allocator"] == _ASYNC:
+            self._make_up_for_no_preallocation(backend.local_devices())
         self._options, self._started_with_us = options, pool is not None
         if pool is not None:
             self.attach(pool)
             for device_pool in pool.opened():
                 follow_terms(device_pool)  # JAX has overwritten a setting of the driver's pool.
         return backend
+
+    def _make_up_for_no_preallocation(self, devices: list[Any]) -> None:
+        """XLA takes both the driver's release threshold and its limit from what it preallocates."""
+        api.start()
+        for number in (device.local_hardware_id for device in devices):
+            pool = StreamOrderedPool(number, default=True)
+            pool.keep_up_to(api.card_bytes(number) // NUMBAS_SHARE)
+        with patches.feature(self, "a limit in memory_stats()"):
+            patches.wrap(type(devices[0]), "memory_stats", _with_a_limit)
 
     def _uses_the_drivers_pool(self) -> bool:
         return self._options is not None and self._options.get("allocator") == _ASYNC
@@ -122,6 +136,13 @@ class JaxLibrary(Library):
         if options.get("allocator") == _ASYNC:
             return bool(options.get("preallocate", True))
         return options.get("allocator") != "platform"
+
+
+def _with_a_limit(original: Callable[..., Any], device: Any) -> Any:
+    figures = original(device)
+    if figures and figures.get("bytes_limit") == 0:
+        figures["bytes_limit"] = int(_DEFAULT_FRACTION * api.card_bytes(device.local_hardware_id))
+    return figures
 
 
 def _users_settings(options: dict[str, Any]) -> dict[str, Any]:

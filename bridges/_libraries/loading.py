@@ -38,7 +38,7 @@ def _library_class(name: str) -> type[Library]:
 
         return CupyLibrary
     if name == "rmm":
-        from bridges._libraries.rmm import RmmLibrary
+        from bridges._libraries.rmm.library import RmmLibrary
 
         return RmmLibrary
     if name == "cuda.core":

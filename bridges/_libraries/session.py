@@ -20,9 +20,9 @@ from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries.cudf import REPLACE_ALLOCATORS_ON_IMPORT
 from bridges._libraries.loading import load_library
 from bridges._libraries.torch import backend
-from bridges._pool import borrowed, card, pinned, recovery, release
+from bridges._pool import borrowed, pinned, release
 from bridges._pool.installed import installed
-from bridges._pool.library import Library, known, registry, switching
+from bridges._pool.library import Library, registry, switching
 from bridges._pool.options import Options
 from bridges._pool.pool import Pool, state_of
 from bridges._pool.state import PoolState
@@ -46,7 +46,6 @@ def watch() -> None:
 
 @functools.cache
 def _watch() -> None:
-    known.extend(LIBRARIES)
     for name, library in LIBRARIES.items():
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
     for module in REPLACE_ALLOCATORS_ON_IMPORT:
@@ -68,8 +67,6 @@ def _on_import(name: str, _: ModuleType) -> None:
     library = load_library(name)
     with switching:
         registry[name] = library
-        recovery.library_caches[name] = library.empty_cache
-        card.claimants[name] = library.claims
         if installed.pool is not None:
             _join(library, installed.pool)
 

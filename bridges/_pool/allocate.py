@@ -108,7 +108,7 @@ def _allocate_slowly(
             return block
     if is_large and (held.finished.count or held.on_legacy.count):
         pool.call_held(held.give_ready, False)
-    if max(nbytes, source.new_slab_bytes) >= source.terms.large_bytes or pool.is_unused():
+    if max(nbytes, pool.surplus.in_new_slabs) >= pool.surplus.large or pool.is_unused():
         _make_way(pool, nbytes, library, home)
     if nbytes < held.batch_bytes >> 2 and pool.supply.limit is None:
         # If a ready region was only just too small, sizes are creeping up, so the next gets room.
@@ -172,10 +172,9 @@ def _make_way(pool: DevicePool, nbytes: int, library: str, home: KnownStream | N
         if pool.usage().idle_bytes() >= nbytes:
             streams.waits.briefly(streams.is_legacy_idle, nbytes / _BYTES_WORTH_A_SECOND, False)
     with pool.working():
-        trims = pool.locked(pool.growth.trims_before, nbytes, library)
-    if trims and streams.become_idle(True):
-        for trim in trims:
-            pool.call_held(trim)
+        is_due = pool.surplus.would_grow_beside_idle(nbytes, library, home is streams.legacy)
+    if is_due:
+        pool.call_held(pool.surplus.give_back)
         pool.announce()  # A source may have replaced what a library reaches natively.
 
 

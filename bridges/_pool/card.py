@@ -12,28 +12,17 @@ import dataclasses
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from bridges._cuda import processes
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._pool.device import DevicePool, device_pools
+from bridges._pool.library import Claim, registry
 from bridges._reports.card import ARRAYS, CACHE, HELD, IDLE, LIVE, NEIGHBOUR, PROCESS, UNKNOWN, Part
 
 _SECONDS_BETWEEN_LISTS = 1.0
 _IDLE_IN_POOL = "idle in the pool"
-
-
-class Claim(NamedTuple):
-    """What a library says of one store. Our own regions there may be counted in `used`."""
-
-    store: object
-    name: str
-    used: int
-    reserved: int | None = None  # This is given by the library that owns the store.
-    idle_name: str = ""
-    kind: str = ARRAYS
 
 
 @dataclasses.dataclass
@@ -47,8 +36,6 @@ class _Store:
     claims: list[Claim] = dataclasses.field(default_factory=list)
 
 
-# Each of these is called with a device whose context is current, and must not start its library.
-claimants: dict[str, Callable[[int], list[Claim]]] = {}
 # For each device: when the processes were listed, what was then in no store, and its parts.
 _listed: dict[int, tuple[float, int, list[Part]]] = {}
 
@@ -98,9 +85,9 @@ def _of_stores(device: int, stores: dict[object, _Store]) -> Iterator[Part]:
         store = stores.setdefault(int(drivers.handle), _Store())
         store.reserved = drivers.read("RESERVED_MEM_CURRENT")
         store.used = drivers.read("USED_MEM_CURRENT")
-    for claimant in tuple(claimants.values()):
+    for library in tuple(registry.values()):
         with contextlib.suppress(Exception):
-            for claim in claimant(device):
+            for claim in library.claims(device):
                 store = stores.setdefault(claim.store, _Store())
                 store.claims.append(claim)
                 if claim.reserved is not None:

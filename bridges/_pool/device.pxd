@@ -8,16 +8,18 @@ from bridges._pool.index cimport RegionIndex
 from bridges._pool.source cimport Region
 from bridges._pool.streams cimport Streams
 from bridges._pool.supply cimport Supply
+from bridges._pool.surplus cimport Surplus
 from bridges._pool.turns cimport Turns
 from bridges._pool.uses cimport begin_life, end_life
 
 cdef int CURRENT
 cdef list _observers
-cdef object _this_thread
+cdef object _this_thread, _log, _DEBUG
+cdef dict _log_levels
 
 
 cdef class DevicePool(Guarded):
-    cdef readonly object state, device, card_bytes, growth
+    cdef readonly object state, device, card_bytes
     cdef readonly Streams streams
     cdef readonly bint on_card, is_open, frozen
     cdef public object library_limit, kind
@@ -28,7 +30,8 @@ cdef class DevicePool(Guarded):
     cdef readonly Held held
     cdef readonly Supply supply
     cdef readonly Turns turns
-    cdef bint _is_turn
+    cdef readonly Surplus surplus
+    cdef bint _is_turn, _has_much_owed
     cdef object _is_exiting, _due_for, __weakref__
 
     cpdef working(self)
@@ -48,7 +51,7 @@ cdef class DevicePool(Guarded):
     cpdef _apply(self, change)
     @cython.locals(
         region=Region, is_of_earlier_source=cython.bint, is_counted=cython.bint,
-        is_deferred=cython.bint, is_turn=cython.bint,
+        is_deferred=cython.bint, is_turn=cython.bint, has_much_owed=cython.bint,
     )
     cdef _hold(self, Block block)
     cdef _add_region(self, Region region)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,16 +16,16 @@ from bridges._base.leak import leak
 from bridges._base.sizes import MIB
 from bridges._base.weak import WeakSet
 from bridges._cuda import api, graphs
-from bridges._pool import crowding
+from bridges._pool import crowding, log
 from bridges._pool.block import Block, observers
 from bridges._pool.callbacks import may_call_driver, note_driver_call
 from bridges._pool.fences import KnownStream
-from bridges._pool.growth import Growth
 from bridges._pool.held import Held
 from bridges._pool.index import RegionIndex
 from bridges._pool.source import ANYWHERE, CURRENT, Region, Source, Usage
 from bridges._pool.streams import streams_of
 from bridges._pool.supply import Supply
+from bridges._pool.surplus import Surplus
 from bridges._pool.turns import Turns
 from bridges._pool.uses import begin_life, end_life, leave_home
 
@@ -35,8 +37,9 @@ device_pools: WeakSet[DevicePool] = WeakSet()
 # Those that have regions. Collecting one would hand its regions back to their sources too early.
 pools_with_regions: set[DevicePool] = set()
 
-# Compiled code reaches these two without looking a name up.
+# Compiled code reaches these without looking a name up.
 _observers, _this_thread = observers, threading.get_ident
+_log, _log_levels, _DEBUG = log.Log(), log.levels, logging.DEBUG
 
 
 class DevicePool(Guarded):
@@ -64,12 +67,13 @@ class DevicePool(Guarded):
         self.held = Held(self.streams, self.index, self._to_drop)
         self._due_for: str | None = None  # The library of a free that `catch_up` has yet to follow.
         self.turns = Turns(self.card_bytes)
-        self._is_turn = False  # Whether Numba would have waited in that free.
-        self.kind = state.kind  # That of the source from which new blocks come.
+        self._is_turn = False  # Whether the library would have waited in that free.
+        self._has_much_owed = False
+        self.kind = state.kind_for(device)  # That of the source from which new blocks come.
         with self.working():
             standby = functools.partial(state.home.open, device)
             self.supply = Supply(self.held, self.kind.open(device), standby)
-        self.growth = Growth(self.supply)
+        self.surplus = Surplus(self.held, self.supply)
         device_pools.add(self)
 
     @property
@@ -149,6 +153,7 @@ class DevicePool(Guarded):
 
     def fill(self, block: Block, region: Region, home: KnownStream | None) -> None:
         begin_life(region, self.streams, home)
+        self.surplus.handed_out(region)
         region.nbytes = block.nbytes
         block.ptr = region.ptr
         block._region = region
@@ -168,8 +173,8 @@ class DevicePool(Guarded):
         if self.streams.current or self.streams.captures.in_progress:
             block._freed_by = _this_thread()
         try:
-            if _observers and block.ptr:
-                for observer in _observers.copy():
+            if (_observers or _log_levels.get(_DEBUG, True)) and block.ptr:
+                for observer in (*_observers, _log):
                     observer.freed(block)
         except BaseException as error:
             self.submit(block)
@@ -185,16 +190,24 @@ class DevicePool(Guarded):
         if library is None or self.frozen or self._lock.is_mine() or not may_call_driver():
             return
         try:
-            is_turn, self._is_turn, self._due_for = self._is_turn, False, None
-            self.submit(self._poll_if_allowed)
+            is_turn, has_much_owed = self._is_turn, self._has_much_owed
+            self._is_turn, self._has_much_owed, self._due_for = False, False, None
+            poll = functools.partial(self.held.poll, self.streams.current_in(_this_thread()))
+            self._submit_work(poll)
             if crowding.wait_as_numba_would(self.held, is_turn):
-                self.submit(self._poll_if_allowed)
-            if self.supply.others():
+                self._submit_work(poll)
+            if has_much_owed or self.supply.others():
+                is_turn = is_turn or library == "rmm"  # RMM alone waits in every free.
                 with self.working():
-                    if self.growth.should_trim_others(library):
-                        self.submit(self._trim_others_if_allowed)
+                    if has_much_owed and self.surplus.is_too_much(is_turn):
+                        self._submit_work(self.surplus.give_back)
+                    elif self.surplus.is_any_stranded(library, is_turn):
+                        self._submit_work(self.supply.trim_others)
         except BaseException as error:
             absorb(error)
+
+    def _submit_work(self, work: Callable[[], None]) -> None:
+        self.submit(functools.partial(self._do_if_allowed, work))
 
     def call_held(self, work: Any, *args: Any) -> None:
         """Call a method of `held` that asks the driver, unless this thread is changing it now."""
@@ -238,7 +251,7 @@ class DevicePool(Guarded):
             missing = (keep - self.usage().idle_bytes()) // _PAGE_BYTES * _PAGE_BYTES
             if missing > 0 and self.source.caches:
                 self.has_room(missing)
-                self.source.new_slab_bytes = 0
+        self.surplus.begin_again()
         after = self.usage().total_bytes()
         return None if before is None or after is None else max(0, before - after)
 
@@ -298,10 +311,10 @@ class DevicePool(Guarded):
             self.peak_bytes = self.live_bytes
 
     def _announce(self, block: Block) -> None:
-        if not _observers:
+        if not (_observers or _log_levels.get(_DEBUG, True)):
             return
         try:
-            for observer in _observers.copy():
+            for observer in (*_observers, _log):
                 observer.taken(block)
         except BaseException:
             block._drop()
@@ -348,9 +361,12 @@ class DevicePool(Guarded):
                 leave_home(region)  # RMM's own free would wait, and so let others have the memory.
         is_counted, is_deferred = region.reach != CURRENT, bool(self.streams.captures.pauses)
         is_turn = is_counted and self.turns.is_turn(block.nbytes, is_deferred)
+        has_much_owed = self.on_card and self.surplus.freed(region, block.library)
         if self.held.add(region) or is_of_earlier_source:
             self._due_for = block.library
-        if is_turn and self.held.is_worth_a_wait():
+        if has_much_owed:
+            self._due_for, self._has_much_owed = block.library, True
+        if is_turn and (has_much_owed or self.held.is_worth_a_wait()):
             self._due_for, self._is_turn = block.library, True
 
     def _add_region(self, region: Region) -> None:
@@ -361,16 +377,11 @@ class DevicePool(Guarded):
         if not self.index.regions:
             pools_with_regions.discard(self)
 
-    def _poll_if_allowed(self) -> None:
+    def _do_if_allowed(self, work: Callable[[], None]) -> None:
         """The lock's holder does this, and may be another thread than the one that asked."""
         if may_call_driver():
             with self.working():
-                self.held.poll(self.streams.current_in(_this_thread()))  # That one will ask again.
-
-    def _trim_others_if_allowed(self) -> None:
-        if may_call_driver():
-            with self.working():
-                self.supply.trim_others()
+                work()
 
     def _give_all(self) -> None:
         self.held.poll_graphs(sys.maxsize)

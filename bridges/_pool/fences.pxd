@@ -7,7 +7,7 @@ cdef class KnownStream
 cdef class Waits:
     cdef readonly object gpu
     cdef public long long era, finished_era
-    cdef double _resting_until
+    cdef double _resting_until, _impatient_until
 
 
 @cython.final

@@ -15,7 +15,7 @@ from bridges._pool.captures import Capture
 # This stands in for a handle. Only a wait for the whole device passes its fences.
 EVERY_STREAM = -1
 
-_SPINNING, _NAP, _LONGEST_REST = 0.0005, 0.0001, 2.0  # Seconds.
+_SPINNING, _NAP, _PATIENCE, _LONGEST_REST = 0.0005, 0.0001, 1.0, 2.0  # Seconds.
 _REST_AFTER_A_WAIT = 50  # A wait that was in vain is not repeated for this many times as long.
 
 
@@ -26,30 +26,41 @@ class Waits:
         self.gpu = gpu
         # Each wait for the whole device begins an era, and passes every fence of an earlier one.
         self.era = self.finished_era = 0
-        self._resting_until = 0.0
+        self._resting_until = self._impatient_until = 0.0
 
     def for_all(self) -> None:
         self.era += 1
         era = self.era
         with self.gpu.working():
             self.gpu.wait_for_all()
-        self.finished_era = max(era, self.finished_era)
+        self.finished_era, self._impatient_until = max(era, self.finished_era), 0.0
 
     def briefly(self, is_done: Callable[[], bool], seconds: float, always_rest: bool) -> bool:
         """Wait up to `seconds` for `is_done`. After a wait in vain, only ask for a while."""
         with self.gpu.working():
             began = time.monotonic()
-            done = _poll(is_done, began, began + seconds * (began >= self._resting_until))
+            done = poll(is_done, seconds * (began >= self._resting_until))
         now = time.monotonic()
         if began >= self._resting_until and (always_rest or not done):
             self._resting_until = now + min(_LONGEST_REST, _REST_AFTER_A_WAIT * (now - began))
         return done
 
+    def patiently(self, is_done: Callable[[], bool]) -> bool:
+        """This is like `briefly` for a whole second, and has a rest of its own."""
+        began = time.monotonic()
+        is_patient = began >= self._impatient_until
+        with self.gpu.working():
+            done = poll(is_done, _PATIENCE * is_patient)
+        if is_patient and not done:
+            self._impatient_until = began + _REST_AFTER_A_WAIT * _PATIENCE
+        return done
 
-def _poll(is_done: Callable[[], bool], began: float, deadline: float) -> bool:
+
+def poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    began = time.monotonic()
     while not is_done():
         now = time.monotonic()
-        if now >= deadline:
+        if now >= began + seconds:
             return False
         if now > began + _SPINNING:
             time.sleep(_NAP)

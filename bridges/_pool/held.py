@@ -339,6 +339,9 @@ class Held:
     def count(self) -> int:
         return sum([part.count for part in self._parts()])
 
+    def nbytes(self) -> int:
+        return sum([part.nbytes for part in self._parts()])
+
     def is_any_unfinished(self) -> bool:
         """Whether time alone may make some region fit to serve more requests."""
         if self.awaited.count or self.used.count or self.handed.count or self.guessed.count:

@@ -1,16 +1,32 @@
-"""What a pool may ask of a library that draws on it."""
+"""The registry of the imported libraries, and all that a pool may ask of one."""
 
 from __future__ import annotations
 
 import dataclasses
 import threading
 import warnings
+from typing import Any, NamedTuple, TypeAlias
 
-from bridges._pool.card import Claim
-from bridges._pool.device import DevicePool
-from bridges._pool.state import PoolState
+from bridges._base.packages import LIBRARIES
+from bridges._reports.card import ARRAYS
 from bridges._reports.snapshot import NOT_IMPORTED, HeapStats, LibraryRecord
 from bridges.errors import StateError
+
+# The classes with these names ask the registry, so they cannot be imported here.
+PoolState: TypeAlias = Any
+DevicePool: TypeAlias = Any
+SourceKind: TypeAlias = Any
+
+
+class Claim(NamedTuple):
+    """What a library says of one store of memory. Our own regions there may count in `used`."""
+
+    store: object
+    name: str
+    used: int
+    reserved: int | None = None  # This is given by the library that owns the store.
+    idle_name: str = ""
+    kind: str = ARRAYS
 
 
 class Library:
@@ -70,6 +86,10 @@ class Library:
         """Whether the user has given the library memory of its own that `pool` does not draw on."""
         return False
 
+    def offer(self, pool: PoolState) -> SourceKind | None:
+        """A source that suits a pool chosen by "auto" better than its own."""
+        return None
+
     def serve(self, pool: DevicePool) -> None:
         """The pool has opened a device, or has changed its source or its limit there."""
 
@@ -83,6 +103,18 @@ class Library:
         """
         return 0
 
+    def idle_bytes(self, device: int) -> int:
+        """How much of that is worth giving back before the pool grows."""
+        return 0
+
+    def streams(self, device: int) -> list[tuple[int, object]]:
+        """The handle and the owner of each stream that it has made. This may take milliseconds."""
+        return []
+
+    def may_wait_for_peers(self) -> bool:
+        """Whether a kernel that we cannot see may be waiting for another process."""
+        return False
+
     def claims(self, device: int) -> list[Claim]:
         """What the library has on `device`, which is current. Asking must not start the library."""
         return []
@@ -93,12 +125,11 @@ class Library:
 
 # This is held while a pool is installed or uninstalled, and while a library joins or leaves one.
 switching = threading.RLock()
-known: list[str] = []  # Those that join the registry when they are imported.
 registry: dict[str, Library] = {}
 
 
 def statuses(pool: PoolState, device: int) -> dict[str, LibraryRecord]:
-    records = {name: outside(NOT_IMPORTED) for name in known}
+    records = {name: outside(NOT_IMPORTED) for name in LIBRARIES}
     for name, library in tuple(registry.items()):
         if library.pool is None:
             record = outside(library.refusal or "no pool is installed")

@@ -58,6 +58,19 @@ def _freeze() -> None:
         pool.freeze()
 
 
+class _LastAtExit:
+    """Python drops its exit handlers only after it has run them all, those from before ours too."""
+
+    is_exiting = False
+
+    def __call__(self) -> None:
+        self.is_exiting = True
+
+    def __del__(self) -> None:
+        if self.is_exiting:
+            _freeze()
+
+
 def _in_forked_child() -> None:
     if api.was_ever_started():
         api.forked()
@@ -76,6 +89,6 @@ def register() -> None:
 
 @functools.cache
 def _register_once() -> None:
-    atexit.register(_freeze)
+    atexit.register(_LastAtExit())
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_in_forked_child)

@@ -29,6 +29,10 @@ def _no(*_: object) -> bool:
     return False
 
 
+def _yes(*_: object) -> bool:
+    return True
+
+
 class SourceKind(NamedTuple):
     """What a pool draws on, before any device is in use."""
 
@@ -38,3 +42,4 @@ class SourceKind(NamedTuple):
     draws_on: Callable[[object], bool] = _no
     is_users: Callable[[], bool] = _no  # Whether it is memory that the user has set up.
     on_card: bool = True
+    serves: Callable[[int], bool] = _yes  # Whether it has memory for a device.

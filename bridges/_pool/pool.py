@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from bridges._base.sizes import in_bytes, parse_size, total, whole
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import Stream, as_stream
-from bridges._pool import figures, lifetime, log
+from bridges._pool import figures, lifetime
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import Block
 from bridges._pool.device import DevicePool
@@ -35,10 +34,6 @@ class Pool:
 
     def __init__(self) -> None:
         lifetime.register()
-        log.follow_level()
-        if type(self)._take is not Pool._take and type(self)._source_kind is not Pool._source_kind:
-            message = f"{type(self).__name__}._take is never called: derive it from bridges.Pool"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._state = PoolState(self._source_kind(), self)
         self.allocations: dict[int, Block] = self._state.allocations
 
@@ -84,7 +79,7 @@ class Pool:
 
     def _source_kind(self) -> SourceKind:
         """Our own pools override this. Users' pools override the four methods below."""
-        name = getattr(self, "_name", "") or type(self).__name__
+        name = type(self).__name__
         return SourceKind(name, functools.partial(_UsersSource, self, name))
 
     def _take(self, nbytes: int, device: int, stream: Stream) -> tuple[int, object]:
@@ -100,7 +95,7 @@ class Pool:
     def _trim(self, device: int) -> None:
         """Give idle memory back to the card."""
 
-    def _usage(self, device: int) -> tuple[int | None, ...]:
+    def _usage(self, device: int) -> tuple[int | None, int | None]:
         """Return `(reserved, used)` in bytes, with None for what is not known."""
         return None, None
 
@@ -123,7 +118,7 @@ class _UsersSource(Source):
         self._pool._trim(self.device)
 
     def usage(self) -> Usage:
-        reserved, used, *_ = self._pool._usage(self.device)
+        reserved, used = self._pool._usage(self.device)
         return Usage(reserved, used)
 
 

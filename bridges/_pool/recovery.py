@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 
 from bridges._cuda.context import gpus
 from bridges._pool import borrowed, figures
 from bridges._pool.device import DevicePool, device_pools, pools_with_regions
+from bridges._pool.library import registry
 from bridges._pool.pinned import pinned
 from bridges._pool.refusal import error_for
 from bridges._pool.streams import streams_of
@@ -16,11 +20,11 @@ from bridges._pool.streams import streams_of
 # A callback that keeps asking for another try while nothing gets freed is given up on.
 _MOST_FRUITLESS_CALLS = 16
 _MOST_ROUNDS = 8
+_REST_AFTER_A_SEARCH = 50  # A search that was in vain is not repeated for this many times as long.
 _thread = threading.local()
+# For each pool: how many searches in a row were in vain, and until when it makes no other.
+_searches: weakref.WeakKeyDictionary[DevicePool, tuple[int, float]] = weakref.WeakKeyDictionary()
 
-# Each of these is called with a device, whose context is current. It gives that card what is idle
-# in a cache that is not a pool's, and returns the bytes if it knows them.
-library_caches: dict[str, Callable[[int], int]] = {}
 graph_caches: dict[int, Callable[[], int]] = {}  # For each device that has a GraphPool.
 
 
@@ -41,14 +45,18 @@ def remedies(pool: DevicePool, nbytes: int, library: str) -> Iterator[None]:
     pool.streams.waits.for_all()
     drain_all(pool.device)
     yield
-    gc.collect()
-    drain_all(pool.device)
+    _trim_all(pool)
     yield
-    _free_the_card(pool)
-    yield
+    is_resting = time.monotonic() < _searches.get(pool, (0, 0.0))[1]
+    if not is_resting:
+        yield from _search(pool)
     if not getattr(_thread, "in_callback", False):  # Spilling may itself need memory.
         for callback in pool.state.callbacks[:]:
             yield from _ask(callback, pool, nbytes)
+    if is_resting:
+        # CuPy alone collects all garbage before it fails, so its users may rely on that.
+        could_help = pool.live_bytes + figures.available_bytes(pool) >= nbytes
+        yield from _search(pool, only_young=not (library == "cupy" and could_help))
     # Other threads may have taken the room that we made, and freed it again since.
     for _ in range(_MOST_ROUNDS):
         if pool.locked(pool.held.count) == pool.held.kept.count:
@@ -75,9 +83,30 @@ def empty_caches(device: int) -> int:
     """Empty the libraries' own caches, and return the bytes that the card got."""
     if streams_of[device].captures.are_keeping():
         return 0
+    returned = 0
     with gpus[device].working():
-        returned = sum([empty(device) for empty in tuple(library_caches.values())])
+        for library in tuple(registry.values()):
+            with contextlib.suppress(RuntimeError):  # One that fails must not stop the others.
+                returned += library.empty_cache(device)
     return returned + graph_caches.get(device, int)()
+
+
+def _search(pool: DevicePool, only_young: bool = False) -> Iterator[None]:
+    """Empty the libraries' caches, and then collect garbage. Both look through all objects."""
+    began, before = time.monotonic(), figures.available_bytes(pool)
+    in_vain, resting_until = _searches.pop(pool, (0, 0.0))
+    empty_caches(pool.device)
+    _trim_all(pool)
+    if figures.available_bytes(pool) > before:
+        yield
+    gc.collect(1 if only_young else 2)
+    empty_caches(pool.device)  # The garbage may have been tensors.
+    _trim_all(pool)
+    if figures.available_bytes(pool) <= before:
+        now = time.monotonic()
+        rest = _REST_AFTER_A_SEARCH * (now - began) if in_vain else 0
+        _searches[pool] = in_vain + 1, max(now + rest, resting_until)
+    yield
 
 
 def _ask(callback: Callable[[int], object], pool: DevicePool, nbytes: int) -> Iterator[None]:
@@ -93,16 +122,18 @@ def _ask(callback: Callable[[int], object], pool: DevicePool, nbytes: int) -> It
             return
         drain_all(pool.device)
         yield
-        _free_the_card(pool)
+        _trim_all(pool)
         yield
+        if figures.available_bytes(pool) <= before:  # What it dropped may be in a library's cache.
+            empty_caches(pool.device)
+            yield
         if not again:  # It made room without saying so, but not enough.
             return
         fruitless = 0 if figures.available_bytes(pool) > before else fruitless + 1
 
 
-def _free_the_card(pool: DevicePool) -> None:
-    """Empty the libraries' own caches, and trim every pool of ours on the device."""
-    empty_caches(pool.device)
+def _trim_all(pool: DevicePool) -> None:
+    """Trim every pool of ours on the device."""
     drain_all(pool.device)
     for other in device_pools:
         if other.device == pool.device and other.on_card == pool.on_card:

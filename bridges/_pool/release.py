@@ -8,9 +8,9 @@ import threading
 import time
 
 from bridges._cuda import api
-from bridges._pool import growth
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
+from bridges._pool.library import registry
 from bridges._pool.state import PoolState
 
 _LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
@@ -34,9 +34,12 @@ class _Watch:
 def follow_options(_: object = None) -> None:
     """Run the thread while the installed pool has the option, but not before CUDA has started."""
     global _thread
-    _wake.set()
+    if _thread is not None:
+        _wake.set()
+    if _seconds() is None or not api.is_started():
+        return
     with _starting:
-        if _thread is None and _seconds() is not None and api.is_started():
+        if _thread is None:
             _thread = threading.Thread(target=_run, name="bridges release_after", daemon=True)
             atexit.register(_stop)
             _thread.start()
@@ -90,8 +93,9 @@ def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
         return
     for pool in pools:
         pool.trim()
-        for _, give_back in tuple(growth.neighbours.values()):
-            pool.call_held(give_back, pool.device)
+        for library in tuple(registry.values()):
+            if library.idle_bytes(pool.device):
+                pool.call_held(library.empty_cache, pool.device)
     watch.activity = [*map(_activity, pools)]
     watch.left_after_release = [*map(_left, pools)]
 

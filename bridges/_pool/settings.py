@@ -5,7 +5,6 @@ from __future__ import annotations
 from bridges._base.sizes import MIB, in_bytes
 from bridges._pool.device import DevicePool
 from bridges._pool.source import Terms
-from bridges._pool.turns import NUMBAS_SHARE
 
 _LARGE_BYTES = 128 * MIB
 
@@ -25,7 +24,8 @@ def configure(pool: DevicePool) -> None:
         pool.drain()
     elif pool.index.regions:
         pool.call_held(pool.held.poll, None)
-    large_bytes = min(_LARGE_BYTES, pool.card_bytes // 256)
+    large_bytes = min(_LARGE_BYTES, pool.card_bytes // 256, (limit or pool.card_bytes) // 64)
+    pool.surplus.large = large_bytes
     follow_terms(pool, Terms(limit, options.stream_safe, large_bytes, options.is_resting))
     if is_new_limit:
         if limit is not None and (pool.usage().reserved or 0) > limit:
@@ -43,14 +43,12 @@ def follow_terms(pool: DevicePool, terms: Terms | None = None) -> None:
 
 def follow_kind(pool: DevicePool) -> None:
     """Take new blocks from the pool's present kind of source. Older ones go back to theirs."""
-    kind = pool.state.kind
+    kind, home = pool.state.kind_for(pool.device), pool.state.home
     if kind is pool.kind:
         return
     with pool.working():
-        if kind is pool.state.home:
-            pool.locked(pool.supply.move_back)
-        else:
-            pool.locked(pool.supply.move_to, kind.open(pool.device))
+        source = None if kind is home else kind.open(pool.device)
+        pool.locked(pool.supply.move_to, source, pool.kind is home)
     pool.kind = kind
     follow_terms(pool)
     _leave_earlier_sources(pool)
@@ -62,6 +60,6 @@ def _leave_earlier_sources(pool: DevicePool) -> None:
     pool.drain(False)
     with pool.working():
         left = pool.supply.idle_elsewhere() + sum([r.size for r in pool.locked(pool.held.regions)])
-    if left > pool.card_bytes // NUMBAS_SHARE or (left and pool.streams.become_idle(True)):
+    if left and pool.streams.become_idle(True, is_patient=left >= pool.surplus.large):
         pool.drain()
         pool.call_held(pool.supply.trim_others)

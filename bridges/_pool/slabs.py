@@ -1,7 +1,7 @@
 """Sources that cut blocks from larger slabs, as CuPy's pool and PyTorch's allocator do.
 
-A slab can go back to the card only when all of it is idle, and idle slabs cannot be joined. So we
-never cut a small block from a huge slab, and we keep track of which slabs could serve a request.
+A slab can go back to the card only when all of it is idle. So a block is not cut from a large slab
+that it would mostly waste.
 """
 
 from __future__ import annotations
@@ -10,32 +10,31 @@ from bridges._cuda import memory
 from bridges._pool.source import Region, Source
 from bridges._pool.streams import streams_of
 
-# A large slab serves only blocks of at least this share of it.
-SMALLEST_SHARE = 8
-_SMALLEST_SLAB = 20 << 20  # PyTorch takes this much for a request of a few MiB.
-_TINY = 64 << 10  # A smaller block always has a list of our own, and so never splits a large slab.
 SHARED = 0
+_TINY = 64 << 10  # Smaller blocks always have a list of our own, so holding them pins no slab.
+_MOST_WASTE = 32  # No block wastes more than this share of the card.
 
 
 class SlabSource(Source):
-    """A subclass says how to take from a free list and give back. Each list has a stream.
+    """A subclass says how to take from a free list, how to give back, and how to trim.
 
-    The `SHARED` list is the default stream's, which the library itself uses. The others are named
-    by streams of ours that run nothing. Some of those have only finished memory, for a block that
-    must be ready on every stream while the default one is busy. And each has only blocks of about
-    one size, for a block that would be cut from too large a slab in the shared list.
+    Each list is named by a stream. The `SHARED` one is the default stream's, which the library
+    itself uses. The others are named by streams of ours that run nothing. They serve the blocks
+    that would pin a slab, and those that must be ready on every stream while the default is busy.
     """
 
-    def __init__(self, device: int, name: str, granularity: int) -> None:
-        super().__init__(device, name, granularity)
+    def __init__(self, device: int, name: str) -> None:
+        super().__init__(device, name, granularity=512)
         self.is_quiet = True
         # An expandable source unmaps idle memory after a wait for its list's stream alone.
         self.is_expandable = False
+        self.usual_slab = 0  # The library takes this much for a smaller request too.
         self._streams = streams_of[device]
         self._own_lists: dict[tuple[int, bool], int] = {}
         self._slabs: dict[int, int] = {}  # The size of each slab that we have had a block from.
-        self._ours_in_slab: dict[int, int] = {}  # The bytes that we have in each large slab.
-        self._slab_of_region: dict[int, int] = {}
+        # The size and the list of each large slab to which we have given a large block back.
+        self._idle: dict[int, tuple[int, int]] = {}
+        self._origins: dict[int, tuple[int, int]] = {}  # The slab and the list of each such block.
 
     def take_from(self, nbytes: int, free_list: int) -> Region:
         raise NotImplementedError
@@ -46,100 +45,105 @@ class SlabSource(Source):
     def free_idle_slabs(self) -> None:
         raise NotImplementedError
 
-    def first_seen(self, region: Region) -> None:
-        """`region` is from a slab that we have not met before."""
-
     def take(self, nbytes: int, on_legacy: bool) -> Region:
-        is_apart = nbytes < _TINY and self.terms.stream_safe
-        if is_apart or not (on_legacy or self._streams.is_legacy_idle()):
-            own = self._take_own(nbytes, on_legacy)
-            own.apart = is_apart
-            return own
-        region = self._take_shared(nbytes, on_legacy, self.terms.stream_safe)
-        if region is not None:
-            return region
+        key, is_safe = self._key_of_own_list(nbytes, on_legacy), self.terms.stream_safe
+        may_share = self.may_share(on_legacy) if nbytes >= _TINY or not is_safe else False
+        if may_share and not (is_safe and self._has_idle_slab(nbytes, self._own_lists.get(key))):
+            region = self._take_shared(nbytes, on_legacy, is_safe)
+            if region is not None:
+                return region
+        if key not in self._own_lists:
+            self._own_lists[key] = self._streams.gpu.new_stream().handle
         try:
-            return self._take_own(nbytes, on_legacy)
+            region = self._cut(nbytes, self._own_lists[key])
         except MemoryError:  # With no other room, we cut from any slab.
-            region = self._take_shared(nbytes, on_legacy, False)
+            region = self._take_shared(nbytes, on_legacy, False) if may_share else None
             if region is None:
                 raise
             return region
+        region.early, region.apart = on_legacy and not self.is_expandable, nbytes < _TINY
+        return region
 
     def give(self, region: Region, on_legacy: bool) -> None:
         self.give_back(region)
-        start = self._slab_of_region.pop(region.ptr, None)
-        if start in self._ours_in_slab:
-            self._ours_in_slab[start] -= region.size
+        start, free_list = self._origins.pop(region.ptr, (0, 0))
+        if start:
+            self._idle[start] = region.slab_bytes, free_list
 
     def trim(self) -> None:
         self.free_idle_slabs()
-        self._forget_slabs_that_are_gone()
+        for start, size in list(self._slabs.items()):
+            self._is_still_there(start, size)
 
-    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
-        """Our best guess. The library may have blocks of its own in a slab that we think idle."""
-        if nbytes < self.terms.large_bytes:
+    def has_room(self, nbytes: int, on_legacy: bool) -> bool:
+        own = self._own_lists.get(self._key_of_own_list(nbytes, on_legacy))
+        if self.is_expandable or self._has_idle_slab(nbytes, own):
             return True
-        if idle_bytes < nbytes:
-            return False
-        for start, ours in list(self._ours_in_slab.items()):
-            size = self._slabs.get(start, 0)
-            if size - ours >= nbytes and not self.is_too_large(size, nbytes):
-                if memory.slab_around(start) == (start, size):
+        return self.may_share(on_legacy) and self._has_idle_slab(nbytes, SHARED)
+
+    def _has_idle_slab(self, nbytes: int, free_list: int | None) -> bool:
+        """This may be wrong where the library has since put blocks of its own in that slab."""
+        for start, (size, its_list) in list(self._idle.items()):
+            if its_list == free_list and size >= nbytes and not self.would_pin(size, nbytes):
+                if self._is_still_there(start, size):
                     return True
         return False
 
-    def is_too_large(self, slab_bytes: int, nbytes: int) -> bool:
-        if slab_bytes < self.terms.large_bytes:
-            return False
-        return slab_bytes // SMALLEST_SHARE > nbytes
+    def largest_idle_slab(self) -> int:
+        idle = [(size, start) for start, (size, _) in list(self._idle.items())]
+        return max([size for size, start in idle if self._is_still_there(start, size)], default=0)
+
+    def _is_still_there(self, start: int, size: int) -> bool:
+        """The library frees slabs by itself too."""
+        if memory.slab_around(start) == (start, size):
+            return True
+        self._slabs.pop(start, None)
+        self._idle.pop(start, None)
+        return False
+
+    def would_pin(self, slab_bytes: int, nbytes: int) -> bool:
+        most_waste = min(nbytes, self._streams.gpu.total_bytes // _MOST_WASTE)
+        is_large = slab_bytes >= self.terms.large_bytes and slab_bytes > self.usual_slab
+        return is_large and slab_bytes - nbytes > most_waste
+
+    def may_share(self, on_legacy: bool) -> bool:
+        return on_legacy or self._streams.is_legacy_idle()
+
+    def _key_of_own_list(self, nbytes: int, on_legacy: bool) -> tuple[int, bool]:
+        """No block pins a slab in these, since the large ones in a list are of about one size."""
+        is_large = 2 * nbytes >= self.terms.large_bytes
+        return nbytes.bit_length() if is_large else int(nbytes >= _TINY), on_legacy
 
     def _take_shared(self, nbytes: int, on_legacy: bool, spares_slabs: bool) -> Region | None:
-        region = self.take_from(nbytes, SHARED)
+        region = self._cut(nbytes, SHARED)
         try:
-            slab_bytes = self._note_slab(region)
             # Another thread may have freed this very memory since we last asked.
-            is_ready = on_legacy or self._streams.is_legacy_idle()
+            if self.may_share(on_legacy) and not (spares_slabs and self._should_spare(region)):
+                region.early = True
+                return region
         except BaseException:
             self.give(region, True)
             raise
-        if is_ready and not (spares_slabs and self.is_too_large(slab_bytes, nbytes)):
-            region.early = True
-            return region
         self.give(region, True)
         region.handle = None
         return None
 
-    def _take_own(self, nbytes: int, on_legacy: bool) -> Region:
-        """The sizes in one list differ by a factor of 8 at most, but for the tiniest."""
-        key = max(nbytes.bit_length(), 17) // 3 if nbytes >= _TINY else 0, on_legacy
-        if key not in self._own_lists:
-            self._own_lists[key] = self._streams.gpu.new_stream().handle
-        region = self.take_from(nbytes, self._own_lists[key])
+    def _should_spare(self, region: Region) -> bool:
+        if self.is_expandable or not self.would_pin(region.slab_bytes, region.size):
+            return False
+        # On a full card the library frees its idle slabs as it grows, and so waits for the device.
+        return self._streams.gpu.free_bytes() >= region.size or self._streams.become_idle(False)
+
+    def _cut(self, nbytes: int, free_list: int) -> Region:
+        region = self.take_from(nbytes, free_list)
         try:
-            self._note_slab(region)
+            start, region.slab_bytes = memory.slab_around(region.ptr) or (region.ptr, region.size)
+            region.is_in_new_slab = self._slabs.get(start) != region.slab_bytes
+            self._slabs[start] = region.slab_bytes
+            if region.slab_bytes >= self.terms.large_bytes:
+                self._idle.pop(start, None)
+                self._origins[region.ptr] = start, free_list
         except BaseException:
             self.give(region, True)
             raise
-        region.early = on_legacy and not self.is_expandable
         return region
-
-    def _note_slab(self, region: Region) -> int:
-        """Returns the size of the slab that `region` was cut from."""
-        start, size = memory.slab_around(region.ptr) or (region.ptr, region.size)
-        if self._slabs.get(start) != size:
-            self.first_seen(region)
-            self._slabs[start] = size
-            self._ours_in_slab.pop(start, None)
-            if size <= max(2 * region.size, _SMALLEST_SLAB):  # It may be for this request.
-                self.new_slab_bytes += size
-        if size >= self.terms.large_bytes:
-            self._slab_of_region[region.ptr] = start
-            self._ours_in_slab[start] = self._ours_in_slab.get(start, 0) + region.size
-        return size
-
-    def _forget_slabs_that_are_gone(self) -> None:
-        for start, size in list(self._slabs.items()):
-            if memory.slab_around(start) != (start, size):
-                del self._slabs[start]
-                self._ours_in_slab.pop(start, None)

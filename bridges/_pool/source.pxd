@@ -7,9 +7,10 @@ cdef class Source:
     cdef readonly int device
     cdef public str name
     cdef readonly long long granularity
-    cdef public long long taken_bytes, new_slab_bytes
+    cdef public long long taken_bytes
     cdef public object terms
     cdef public bint caches, is_shared, is_quiet, located, host_visible, reusable, lost
+    cdef public bint can_shrink, grows_unseen
 
 
 @cython.final
@@ -18,7 +19,8 @@ cdef class Region:
     cdef readonly object ptr
     cdef readonly long long size, nbytes, born, held_since
     cdef public object handle, key, caller
-    cdef public bint early, apart, is_handed_over
+    cdef public bint early, apart, is_handed_over, is_in_new_slab
+    cdef public long long owed, slab_bytes
     cdef public int reach
     cdef public KnownStream home
     cdef public Fence last_owner, latest_use

@@ -63,9 +63,10 @@ class Source:
         self.caches = caches
         self.is_shared = caches  # Libraries may call it natively, so we hold little of its memory.
         self.is_quiet = False  # `give` makes no call to the driver, and `take` queues no wait.
+        self.can_shrink = True  # A trim is of use while some blocks are live.
+        self.grows_unseen = False  # Its own library makes it grow, and cannot join idle slabs.
         # The pool keeps the rest, under the device's lock.
         self.terms = Terms()
-        self.new_slab_bytes = 0  # A source that cuts slabs adds the size of each new one.
         self.taken_bytes = 0  # The size of the regions that we have, live or held.
         self.located = False  # Whether `host_visible` has been found out yet.
         self.host_visible = False  # The host is not ordered by any stream.
@@ -102,9 +103,12 @@ class Source:
     def restart_peak(self) -> None:
         """Bring the `most_used` of `usage` down to what is used now."""
 
-    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
-        """Whether what is idle can serve a request. If not, it is trimmed before the request."""
-        return nbytes < self.terms.large_bytes or idle_bytes >= nbytes
+    def has_room(self, nbytes: int, on_legacy: bool) -> bool:
+        """Whether what is idle can serve a large request. If not, it is trimmed first."""
+        return self.usage().idle_bytes() >= nbytes
+
+    def largest_idle_slab(self) -> int:
+        return 0
 
     def why_unavailable(self) -> str:
         """If `take` would raise Unavailable whatever the size, the reason."""
@@ -139,14 +143,17 @@ class Region:
         "held_since",
         "home",
         "is_handed_over",
+        "is_in_new_slab",
         "keepers",
         "key",
         "last_owner",
         "latest_use",
         "nbytes",
+        "owed",
         "ptr",
         "reach",
         "size",
+        "slab_bytes",
         "source",
         "uses",
     )
@@ -160,6 +167,7 @@ class Region:
         self.handle = handle
         self.early = early
         self.apart = False
+        self.slab_bytes, self.is_in_new_slab = 0, False  # A source that cuts slabs sets these.
         self.key: int | None = None  # Its place in the device's index, once it has one.
         # These describe its latest block. With no `home`, it was ready on every stream.
         self.nbytes = nbytes
@@ -167,6 +175,7 @@ class Region:
         self.home: KnownStream | None = None
         self.last_owner: Fence | None = None  # This is behind the earlier work on its home stream.
         self.reach = SEEN
+        self.owed = 0  # How much of it the card would have had back, had we not lent it again.
         self.uses: dict[KnownStream, Fence] | None = None  # Those of Numba's launches and copies.
         self.latest_use: Fence | None = None  # Many launches in a row may share that one.
         self.caller = 0  # The thread, if any, that has it in such a call just now.

@@ -5,9 +5,9 @@ from bridges._pool.device cimport DevicePool
 
 @cython.final
 cdef class PoolState:
-    cdef public object name, kind, is_named
-    cdef readonly object users_pool, home, options, allocations, callbacks, listeners
-    cdef object _offered, _opening, __weakref__
+    cdef public object name, own, home, kind, is_named
+    cdef readonly object users_pool, options, allocations, callbacks, listeners
+    cdef object _opening, __weakref__
     cdef dict _devices
     cdef DevicePool _only
 

@@ -11,6 +11,7 @@ from bridges._cuda import api
 from bridges._pool import settings
 from bridges._pool.block import Block
 from bridges._pool.device import DevicePool
+from bridges._pool.library import registry
 from bridges._pool.options import Options, SourceKind
 
 states: WeakSet[PoolState] = WeakSet()
@@ -22,15 +23,15 @@ class PoolState:
     def __init__(self, kind: SourceKind, users_pool: Any = None) -> None:
         self.users_pool = users_pool  # The `Pool` that the user holds, if there is one.
         self.name = kind.name
-        self.home = kind  # The pool's own. It stands by while another is in use.
+        self.own = kind  # The one that the pool is named after.
+        self.home = kind  # A plain one. It stands by while another is in use.
         self.kind = kind  # The one in use.
-        self.is_named = True  # The user chose it by name, so it draws on no source but its own.
+        self.is_named = True  # The user chose it by name, so it takes no library's offer.
         self.options = Options()
         self.allocations: dict[int, Block] = {}
         self.callbacks: list[Callable[[int], object]] = []
         # Each is called with a device that has opened, or has changed its source or its limit.
         self.listeners: list[Callable[[DevicePool], None]] = []
-        self._offered: SourceKind | None = None
         self._opening = threading.RLock()  # This guards additions to `_devices`.
         self._devices: dict[int, DevicePool] = {}
         self._only: DevicePool | None = None  # With one GPU, the driver need not be asked which.
@@ -69,18 +70,19 @@ class PoolState:
         for pool in self.opened():
             settings.configure(pool)
 
-    def offer(self, kind: SourceKind | None) -> None:
-        """A library offers its allocator as a better source, or takes the offer back."""
-        if (kind is None) != (self._offered is None):
-            self._offered = kind
-            self.choose_source()
+    def kind_for(self, device: int) -> SourceKind:
+        return self.kind if self.kind.serves(device) else self.home
 
     def choose_source(self) -> None:
-        """An offer is taken unless the user has set up the pool's own source."""
-        if self.is_named and self.kind.name == self.name:
-            return
+        """Memory that the user has set up comes first, and then what a library offers."""
         with self._opening:
-            self.kind = self.home if self.home.is_users() else self._offered or self.home
+            if self.is_named:
+                self.kind = self.own
+            else:
+                offers = [library.offer(self) for library in tuple(registry.values())]
+                kinds = [kind for kind in offers if kind is not None]
+                users = [kind for kind in (self.home, *kinds) if kind.is_users()]
+                self.kind = (users or kinds or [self.home])[0]
             for pool in self.opened():
                 settings.follow_kind(pool)
 

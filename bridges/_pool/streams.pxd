@@ -23,7 +23,8 @@ cdef class Streams:
     cdef public bint has_unsafe_frees
     cdef dict _active, _by_id
     cdef Py_ssize_t _weed_at
-    cdef object _at_thread_end, _asking
+    cdef object _at_thread_end
+    cdef set _asking
     cdef list _beginning
 
     @cython.locals(stream=KnownStream)

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bridges._base.interrupts import absorb
@@ -15,7 +15,8 @@ from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import LEGACY, PER_THREAD, id_of
 from bridges._pool.captures import Capture, Captures
-from bridges._pool.fences import EVERY_STREAM, Fence, KnownStream, Waits
+from bridges._pool.fences import EVERY_STREAM, Fence, KnownStream, Waits, poll
+from bridges._pool.library import registry
 
 BRIEFLY = 0.01  # Seconds.
 _MOST_REMEMBERED = 64
@@ -26,11 +27,6 @@ _this_thread, _other_threads, _is_capturing = (
     _thread._count,
     graphs.is_capturing,
 )
-
-# Each of these gives the streams that a library has made on a device, with their handles.
-stream_finders: dict[str, Callable[[int], Iterable[tuple[int, object]]]] = {}
-# Each of these says whether a kernel that we cannot see may be waiting for another process.
-peer_watchers: dict[str, Callable[[], bool]] = {}
 
 
 class Streams:
@@ -55,7 +51,8 @@ class Streams:
         self._by_id: dict[int, KnownStream] = {}
         self._at_thread_end = threading.local()
         self._beginning: list[object] = []  # There is a token for each capture that is beginning.
-        self._asking = threading.RLock()
+        # The threads that are asking the default stream. An interrupt could leave a lock taken.
+        self._asking: set[int] = set()
 
     def find(self, handle: int) -> KnownStream:
         """The stream that the calling thread is using by this handle."""
@@ -175,7 +172,9 @@ class Streams:
         token = object()
         try:
             self._beginning.append(token)
-            with self._asking, self.gpu.current():
+            if not poll(self._is_nobody_asking, 1.0):  # An interrupt has left one in there.
+                self._asking.clear()
+            with self.gpu.current():
                 current = self.current_in(_this_thread())
                 if current.capture is None and current is not self.legacy:
                     current.next_fence().record()  # This cannot be done once it is capturing.
@@ -226,42 +225,51 @@ class Streams:
 
     def is_legacy_idle(self) -> bool:
         """This also covers every blocking stream. The device must be `working()`."""
-        with self._asking:  # The question would break a capture that began on a blocking stream.
+        try:  # The question would break a capture that began on a blocking stream.
+            self._asking.add(_this_thread())
             if self._beginning or graphs.is_capturing(LEGACY):
                 return False
             return not self.gpu.is_busy(LEGACY)
+        finally:
+            self._asking.discard(_this_thread())
 
-    def become_idle(self, search: bool) -> bool:
+    def _is_nobody_asking(self) -> bool:
+        return not self._asking
+
+    def become_idle(self, search: bool, is_patient: bool = False) -> bool:
         """Whether every stream that we know is idle, or soon becomes so.
 
         Only then may we wait for the whole device of our own accord. With `search`, which takes
-        milliseconds, the libraries are asked for the streams that we have not met.
+        milliseconds, the libraries are asked for the streams that we have not met. Where others
+        could otherwise run out of memory, the caller `is_patient`.
         """
-        if self.captures.pauses or any([is_on() for is_on in tuple(peer_watchers.values())]):
+        libraries = list(registry.values())
+        if self.captures.pauses or any([each.may_wait_for_peers() for each in libraries]):
             return False
-        if not self._have_passed(self.active()):
+        if not self._have_passed(self.active(), is_patient):
             return False
         if not search:
             return True
         unmet = []
-        for find in tuple(stream_finders.values()):
-            for handle, owner in find(self.gpu.device):
+        for library in libraries:
+            for handle, owner in library.streams(self.gpu.device):
                 unmet.append(KnownStream(self.waits, handle))
                 unmet[-1].owner = owner
-        if self._have_passed(unmet):
+        if self._have_passed(unmet, is_patient):
             return True
         for stream in unmet:  # Next time, the one that is busy will be found without a search.
             if stream.last is not None and not stream.last.is_known_to_have_passed():
                 self._activate(stream)
         return False
 
-    def _have_passed(self, streams: list[KnownStream]) -> bool:
+    def _have_passed(self, streams: list[KnownStream], is_patient: bool) -> bool:
         fences = [fence for stream in streams if (fence := stream.latest_fence())]
 
         def is_done() -> bool:
             return all([fence.has_passed() for fence in fences]) and self.is_legacy_idle()
 
-        return self.waits.briefly(is_done, BRIEFLY, False)
+        waits = self.waits
+        return waits.patiently(is_done) if is_patient else waits.briefly(is_done, BRIEFLY, False)
 
     def lose(self) -> None:
         """CUDA is going away, so none of these streams and events may be touched again."""

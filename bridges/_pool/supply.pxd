@@ -10,7 +10,6 @@ cdef class Supply:
     cdef Held _held
     cdef readonly Source source, standby
     cdef readonly object terms, limit
-    cdef readonly long long trims
     cdef object _open_standby, _standby_used_at, _most_taken, _most_used_before
     cdef tuple _earlier
 

@@ -32,7 +32,6 @@ class Supply:
         self._earlier: tuple[Source, ...] = ()
         self.terms = Terms()
         self.limit: int | None = None
-        self.trims = 0  # How often the sources have been trimmed.
         # These two tell a high mark that native users set from one that our own blocks did.
         self._most_taken = self._most_used_before = 0
         self.restart_peak()
@@ -61,15 +60,11 @@ class Supply:
             source.terms = terms._replace(limit=None)
         return is_replaced
 
-    def move_to(self, source: Source) -> None:
-        """Draw on `source`, with the present one standing by."""
-        self._stand_by(self.source)
-        self._begin(source)
-
-    def move_back(self) -> None:
-        """Draw on the standby, for good."""
-        source, self.standby = self._standby(), None
-        self._retire(self.source)
+    def move_to(self, source: Source | None, is_leaving_home: bool) -> None:
+        """Draw on `source`, or with None on the standby. That is always the pool's plain source."""
+        if source is None:
+            source, self.standby = self._standby(), None
+        (self._stand_by if is_leaving_home else self._retire)(self.source)
         self._begin(source)
 
     def rounded(self, nbytes: int) -> int:
@@ -128,7 +123,6 @@ class Supply:
         return True
 
     def trim(self) -> None:
-        self.trims += 1
         self.source.trim()
         if self.standby is not None:
             self.standby.trim()

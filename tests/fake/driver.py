@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.fake.allocators import Cache
 from tests.fake.graph_calls import GraphCalls
 from tests.fake.hardware import (
     CAPTURE_UNSUPPORTED,
@@ -17,7 +18,6 @@ from tests.fake.hardware import (
     NO_DEVICE,
     NOT_INITIALIZED,
     NOT_PERMITTED,
-    Cache,
     Refusal,
     Space,
 )

@@ -1,11 +1,13 @@
 """Stand-ins for the parts of CuPy, RMM, cuda.core and Numba that call CUDA from compiled code."""
 
+import contextlib
+import gc
 import sys
 import threading
 from types import SimpleNamespace
 
 from tests.fake import kernels, nvml
-from tests.fake.hardware import Slabs
+from tests.fake.allocators import RmmSlabs, Slabs
 
 
 def fake_bindings(driver, cu):
@@ -130,11 +132,13 @@ def fake_cupy(driver, cupy):
         def malloc(self, nbytes):
             nbytes += -nbytes % 512
             cache, shelf = self._caches[driver.device()], current_stream().ptr
-            try:
-                with driver.lock:
+            for last_resort in (gc.collect, None):
+                with contextlib.suppress(MemoryError), driver.lock:
                     ptr = cache.take_or_trim(nbytes, shelf, self._limits[driver.device()])
-            except MemoryError:
-                raise cuda.memory.OutOfMemoryError(nbytes, cache.reserved) from None
+                    break
+                if last_resort is None:
+                    raise cuda.memory.OutOfMemoryError(nbytes, cache.reserved)
+                last_resort()
             memory = PooledMemory()
             memory.ptr, memory.size, memory.device_id = ptr, nbytes, driver.device()
             memory.cache, memory.shelf, memory.identity = cache, shelf, self._identity
@@ -206,11 +210,11 @@ def fake_rmm(driver, rmm):
     class PoolMemoryResource(Callbacks):
         def __init__(self, upstream_mr, initial_pool_size=None):
             self.upstream_mr = upstream_mr
-            self._cache = cache = Slabs(upstream_mr.allocate, upstream_mr.deallocate)
+            self._cache = cache = RmmSlabs(upstream_mr.allocate, upstream_mr.deallocate)
 
             def allocate(nbytes, stream):
                 with driver.lock:
-                    ptr = cache.take_or_trim(nbytes)
+                    ptr = cache.take(nbytes)
                     driver.note_taken(ptr, handle(stream))
                 return ptr
 
@@ -220,6 +224,8 @@ def fake_rmm(driver, rmm):
                     cache.give(ptr, nbytes)
 
             super().__init__(allocate, deallocate)
+            if initial_pool_size:
+                cache.give(cache.take(initial_pool_size))
 
         def pool_size(self):
             return self._cache.reserved

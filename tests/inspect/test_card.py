@@ -53,7 +53,10 @@ def test_what_is_planted_moves_its_own_part_alone(fake, pool):
     }.items():
         before = parts()
         kept.append(plant())
-        assert moved(before) == {name: SIZE}
+        changes = moved(before)
+        if isinstance(pool, bridges.RmmPool):  # It doubles.
+            changes.pop("idle in the pool", None)
+        assert changes == {name: SIZE}
 
 
 def test_freed_memory_moves_from_live_to_held_to_idle(fake, caching_pool):

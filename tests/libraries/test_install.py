@@ -157,7 +157,7 @@ def test_allocators_that_cudf_sets_on_import_are_taken_back(tmp_path, first):
 
 @pytest.mark.parametrize(
     ("before", "chosen"),
-    [("import rmm", "rmm"), ("pass", "cupy"), ("sys.modules['cupy'] = None", "driver")],
+    [("import rmm", "cupy"), ("pass", "cupy"), ("sys.modules['cupy'] = None", "driver")],
 )
 def test_what_auto_chooses(before, chosen):
     assert (

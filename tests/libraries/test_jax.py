@@ -123,8 +123,35 @@ def test_the_drivers_pool_as_a_standby_neither_keeps_nor_counts_jaxs_memory():
         jax.devices()
         with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
             allocate("numba", MIB)
-        assert not any(fake.thresholds.values())
+        assert max(fake.thresholds.values()) == bridges.snapshot().card_total_bytes // 5
         StreamOrderedPool(0, default=True).allocate(600 * MIB, 0)  # This is what JAX does.
         array = allocate("numba", MIB)
         assert bridges.snapshot().live_bytes == MIB
     """)
+
+
+@pytest.mark.parametrize("name", ["auto", "cupy", "rmm", "direct"])
+def test_a_step_keeps_its_memory_across_a_wait_and_a_limit_is_reported(name):
+    script(f"""
+        import bridges, jax
+        from bridges._cuda.memory import StreamOrderedPool
+        from tests.support import MIB, allocate
+        bridges.install({name!r})
+        allocate("jax", 64 * MIB)
+        card = bridges.snapshot().card_total_bytes
+        assert StreamOrderedPool(0, default=True).read("RELEASE_THRESHOLD") == card // 5
+        device = jax.devices().device if fake else jax.devices()[0]
+        assert device.memory_stats()["bytes_limit"] == int(0.75 * card)
+    """)
+
+
+@pytest.mark.fake
+def test_a_wish_for_managed_memory_wins():
+    script(
+        """
+        import bridges, jax
+        bridges.install()
+        assert jax.devices() == {"allocator": "default"}
+        """,
+        TF_FORCE_UNIFIED_MEMORY="1",
+    )

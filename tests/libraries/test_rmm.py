@@ -1,5 +1,7 @@
 """RMM's resources are adopted, and RMM's own calls go on working."""
 
+import gc
+
 import cupy
 import pytest
 import rmm
@@ -7,6 +9,7 @@ import rmm.statistics
 
 import bridges
 from bridges._cuda import memory
+from bridges._pool.library import registry
 from tests.support import MIB, address, allocate, contents, fill, script
 
 
@@ -211,3 +214,21 @@ def test_cudf_pandas_started_after_install_keeps_its_managed_memory(tmp_path, na
         assert bridges.snapshot().libraries["rmm"].shared == {name == "auto"}
         assert memory.locate(buffer.ptr).host_visible
     """)
+
+
+@pytest.mark.parametrize("name", ["rmm", "cupy", "driver"])
+def test_a_replaced_resource_lives_until_it_is_empty(name):
+    def is_alive():
+        gc.collect()
+        return any(id(each) == identity for each, _ in registry["rmm"]._kept)
+
+    bridges.install(name)
+    allocate("numba", 8)
+    resource, stream = rmm.mr.get_current_device_resource(), rmm.pylibrmm.stream.DEFAULT_STREAM
+    ptr, identity = resource.allocate(MIB, stream), id(resource)  # This is how C++ has a buffer.
+    bridges.install("direct")
+    bridges.trim()
+    assert is_alive()
+    resource.deallocate(ptr, MIB, stream)
+    bridges.trim()
+    assert not is_alive()

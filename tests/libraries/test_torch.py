@@ -43,7 +43,7 @@ def test_the_same_pool_moves_to_pytorch_when_that_starts_cuda(first_import):
         assert pool.allocations is allocations and len(allocations) == 2
         assert (now.pool, now.source, now.limit_bytes) == (before.pool, "torch", 1024 * MIB)
         assert (now.live_bytes, now.native_bytes) == (7 * MIB, 0) and now.libraries["torch"].shared
-        assert now.reserved_bytes < 64 * MIB or before.pool == "rmm", "the old source stays full"
+        assert now.reserved_bytes < 64 * MIB, "the old source stays full"
         assert torch.cuda.memory_allocated() == 9 * MIB and "drawing on torch" in str(now)
         assert contents(old, 3 * MIB) == {{7}}
         pool.remove_callback(print)
@@ -123,7 +123,7 @@ def test_auto_stays_with_a_source_that_the_user_chose(torch, steps, why):
     steps()
     array, now = allocate("numba", MIB), bridges.snapshot()
     record = now.libraries["torch"]
-    assert now.source == now.pool and torch.cuda.memory_allocated() < array.size
+    assert now.source != "torch" and torch.cuda.memory_allocated() < array.size
     assert not record.shared and why in record.reason and 'install("torch")' in record.reason
 
 
@@ -132,12 +132,12 @@ def test_leaving_torch_out_moves_the_pool_back_and_uninstalling_does_too(torch):
     old = allocate("numba", MIB)
     fill(old, 3, MIB)
     bridges.install(libraries=[NUMBA, "cupy"])
-    assert bridges.snapshot().source == "rmm" and contents(old, MIB) == {3}
+    assert bridges.snapshot().source == "cupy" and contents(old, MIB) == {3}
     bridges.install(libraries=None)
     assert bridges.snapshot().source == "torch"
     bridges.uninstall()
     del old
-    assert pool.snapshot().source == "rmm" and torch.cuda.memory_allocated() < MIB
+    assert pool.snapshot().source == "cupy" and torch.cuda.memory_allocated() < MIB
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -173,7 +173,7 @@ def test_nothing_of_ours_lands_in_a_private_pool(torch, name):
     earlier, private = allocate("cupy", 200 * MIB), torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(private):
         array = allocate("cupy", 4 * MIB)
-        assert bridges.snapshot().source == {"auto": "rmm", "torch": "driver"}[name]
+        assert bridges.snapshot().source == {"auto": "cupy", "torch": "driver"}[name]
         del earlier
         bridges.trim()  # PyTorch asserts that its cache is not emptied here.
         tensor = allocate("torch", 2 * MIB)
@@ -196,7 +196,7 @@ def test_pytorchs_memory_fraction_binds_only_a_pool_that_was_named(name):
     torch.cuda.init()
     torch.cuda.set_per_process_memory_fraction(100 * MIB / bridges.snapshot().card_total_bytes)
     small = allocate("cupy", 30 * MIB)
-    assert torch.cuda.memory_allocated() == 30 * MIB
+    assert torch.cuda.memory_allocated() == {name == "torch"} * 30 * MIB
     if {name == "auto"}:
         large = allocate("cupy", 200 * MIB)
         assert bridges.snapshot().live_bytes == 230 * MIB

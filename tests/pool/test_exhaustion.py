@@ -204,10 +204,10 @@ def test_the_error_says_when_a_pause_is_the_cause(pool, cuda):
 def test_the_error_says_when_fragmentation_is_the_cause(name):
     bridges.install(name, limit=LIMIT, hold_limit=0)
     allocate("numba", 300 * MIB)
-    pieces = [allocate("numba", 50 * MIB) for _ in range(6)]
-    del pieces[::2]
+    pieces = [allocate("numba", nbytes * MIB) for nbytes in (250, 50)]
+    del pieces[0]
     with pytest.raises(bridges.OutOfMemoryError, match="fragmentation") as caught:
-        allocate("numba", 100 * MIB)
+        allocate("numba", 260 * MIB)
     assert caught.value.cause == "fragmentation"
 
 

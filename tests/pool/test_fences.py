@@ -6,11 +6,12 @@ import rmm
 
 import bridges
 from bridges._arrays.cupy_streams import as_cupy_stream
+from bridges._cuda.streams import PER_THREAD
 from bridges._pool.streams import streams_of
 from tests.pool.test_captures import bare_capture, held
 from tests.pool.test_holding import is_reused_early, rmm_stream
 from tests.pool.test_streams import current_in_another_thread, loose
-from tests.support import KIB, MIB, Exporter, address, allocate, launch, peek
+from tests.support import KIB, MIB, Exporter, address, allocate, launch, peek, script
 
 pytestmark = pytest.mark.fake
 
@@ -56,7 +57,8 @@ def test_a_block_that_its_home_reuses_early_still_waits_for_the_kernel_elsewhere
 @pytest.mark.parametrize("name", ["driver", "rmm"])
 def test_a_block_from_the_source_follows_a_free_that_did_not_pass_through_us(fake, name):
     bridges.install(name)
-    earlier = fake.run(address(buffer := allocate("rmm", 200 * MIB)), 200 * MIB)
+    theirs = fake.new_stream(non_blocking=True)
+    earlier = fake.run(address(buffer := rmm_buffer(200 * MIB, theirs)), 200 * MIB, theirs)
     del buffer
     with loose() as home:
         array = allocate("cupy", 200 * MIB)
@@ -89,11 +91,11 @@ def test_so_does_a_block_of_a_source_that_has_been_replaced(fake):
 def test_another_threads_own_stream_is_not_mistaken_for_this_threads(fake):
     bridges.install("cupy")
     with current_in_another_thread(cupy.cuda.Stream.ptds) as thread:
-        ptr = address(array := allocate("cupy", KIB))
-        thread.submit(fake.run, ptr, KIB, cupy.cuda.Stream.ptds.ptr).result()
-        del array
-        with loose() as stream:
-            assert not is_reused_early(fake, ptr, KIB, "cupy", stream.ptr)
+        thread.submit(fake.run, 0, 0, PER_THREAD).result()
+        fence = thread.submit(streams_of[0].find, PER_THREAD).result().next_fence()
+        assert not fence.has_passed()
+        fake.finish()
+        assert thread.submit(fence.has_passed).result()
 
 
 def test_blocks_stay_on_a_stream_that_only_another_thread_may_ask(fake):
@@ -179,3 +181,32 @@ def test_a_view_waits_for_the_stream_that_its_array_names(fake):
     with loose() as consumer:
         bridges.to_cupy(Exporter(allocate("cupy", KIB), stream=handle))
     assert work in fake.on_stream(consumer.ptr)
+
+
+def test_the_output_of_a_capture_waits_for_a_stream_that_was_current_later(fake):
+    bridges.install("cupy")
+    with loose() as stream, bare_capture(fake, stream.ptr) as graphs:
+        output = allocate("cupy", 32 * MIB)
+    with loose() as later:
+        ptr = fake.run(address(output), 32 * MIB, later.ptr).ptr
+    fake.cuGraphDestroy(graphs[0])
+    del output
+    assert not is_reused_early(fake, ptr, 32 * MIB, "numba")
+
+
+def test_an_expandable_source_gets_a_private_block_back_only_when_it_is_finished():
+    script(
+        """
+        import bridges, cupy, torch
+        from tests.support import KIB, address, allocate, on_device
+        pool = on_device(bridges.install("torch", hold_limit=0))
+        for _ in range(2):
+            work = fake.run(address(array := allocate("cupy", KIB)), KIB)
+            del array
+            pool.drain(False)
+            assert pool.held.count() == 1
+            fake.finish()
+            bridges.trim()
+        """,
+        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+    )

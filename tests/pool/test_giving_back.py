@@ -29,7 +29,7 @@ def our_threads():
 
 @pytest.mark.parametrize("keep", [64 * MIB, "64 MiB", "64mib"])
 def test_trim_keeps_what_it_is_told_to(caching_pool, keep):
-    allocate("numba", 256 * MIB)
+    allocate("cupy", 256 * MIB)
     assert bridges.trim(keep=keep) == 192 * MIB and reserved() == 64 * MIB
     allocate("cupy", 64 * MIB)
     assert caching_pool.trim("1GiB") == 0 and reserved() == 64 * MIB

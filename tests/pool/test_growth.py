@@ -1,8 +1,11 @@
 """A source does not grow beside idle memory, and no small block is cut from a huge idle slab."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import bridges
+from bridges._pool import surplus
 from tests.support import FAKE, MIB, allocate
 
 STAGE = (256 if FAKE else 2048) * MIB
@@ -25,7 +28,7 @@ def stage(pieces, library="numba"):
 @pytest.mark.parametrize("name", TRIMMING_POOLS)
 def test_stages_in_ever_larger_arrays_reserve_one_stage(name):
     bridges.install(name, hold_limit=STAGE // 8)
-    stages = zip((4, 2, 1) * 2, ("cupy", "numba") * 3, strict=True)
+    stages = zip((4, 2, 1, 4, 1, 2), ("cupy", "numba") * 3, strict=True)
     assert max(stage(*each) for each in stages) <= STAGE * 9 // 8
 
 
@@ -49,15 +52,17 @@ def test_a_few_small_arrays_do_not_keep_a_huge_slab_from_the_card(name):
 def test_a_small_block_is_cut_after_all_if_there_is_no_other_room():
     bridges.install("cupy", limit=STAGE)
     allocate("numba", STAGE)
-    kept = allocate("numba", STAGE // 2)
-    assert allocate("numba", 2 * MIB).size and reserved() == 2 * kept.size
+    kept = allocate("numba", STAGE * 7 // 8)
+    assert allocate("numba", 2 * MIB).size and reserved() == STAGE > kept.size
 
 
 @pytest.mark.parametrize("name", TRIMMING_POOLS)
 @pytest.mark.parametrize("turn", [(4, 1), (1, 2, 3), (1, 64)])
 def test_a_loop_that_alternates_between_sizes_soon_stops_trimming(fake, monkeypatch, name, turn):
+    monkeypatch.setattr(surplus, "time", SimpleNamespace(monotonic=float))  # The loop is quick.
+    monkeypatch.setitem(globals(), "STAGE", 96 * MIB)  # All its slabs fit in a fifth of the card.
     bridges.install(name, hold_limit=STAGE // 32)
-    for pieces in turn * 5:
+    for pieces in turn * 12:
         stage(pieces)
     slabs = dict(fake.cards[0].taken)
     monkeypatch.setattr(fake.cards[0], "allocate", lambda _: pytest.fail("it grew again"))
@@ -70,7 +75,7 @@ def test_a_loop_that_alternates_between_sizes_soon_stops_trimming(fake, monkeypa
 @pytest.mark.parametrize("reason", ["unsafe", "defer_cleanup"])
 def test_nothing_is_trimmed_where_waiting_for_the_gpu_is_ruled_out(cuda, name, reason):
     bridges.install(name, hold_limit=0, stream_safe=reason != "unsafe")
-    stage(2)
+    stage(2, "cupy")
     if reason == "unsafe":
         stage(1)
     else:

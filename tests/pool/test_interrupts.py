@@ -138,6 +138,8 @@ def trace_our_lines(on_line):
     def trace(frame, event, _):
         if not frame.f_globals["__name__"].startswith("bridges"):
             return None
+        if frame.f_code.co_name == "__del__":  # Python discards what is raised in one.
+            return None
         if event == "line":
             on_line(frame)
         return trace

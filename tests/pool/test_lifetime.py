@@ -165,3 +165,17 @@ def test_close_before_the_pool_has_been_used(library):
         bridges.install()
         assert address(allocate("numba", 1 << 21)) != address(new)
     """)
+
+
+def test_an_exit_handler_from_before_install_still_reuses_memory():
+    printed = script("""
+        import atexit
+        def save():
+            from tests.support import MIB, address, allocate
+            print(len({address(allocate("cupy", 100 * MIB)) for _ in range(40)}))
+        atexit.register(save)
+        import bridges, cupy
+        bridges.install("cupy")
+        kept = cupy.ndarray(100, "u1")
+    """)
+    assert printed == "1\n"

@@ -176,10 +176,8 @@ def test_varied_sizes_reuse_blocks_and_still_count_exactly(caching_pool, cuda):
     assert (now.live_bytes, now.reserved_bytes) == (sum(array.size for array in arrays), reserved)
 
 
-def test_an_override_that_would_never_be_called_is_pointed_out():
-    class Logged(bridges.DirectPool):
-        def _take(self, nbytes, device, stream):
-            raise AssertionError
-
-    with pytest.warns(RuntimeWarning, match="Logged._take is never called"):
-        Logged()
+def test_every_block_is_on_512_bytes_as_a_texture_needs(pool):
+    arrays = [allocate(library, 200) for library in ("rmm", "cupy", "numba", "cupy") * 6]
+    assert not [array for array in arrays[1::2] + arrays[2::4] if address(array) % 512]
+    del arrays
+    assert bridges.snapshot().live_bytes == 0

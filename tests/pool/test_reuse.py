@@ -31,15 +31,15 @@ def test_sizes_that_creep_up_share_regions(caching_pool):
     assert counts[-1] <= 8
 
 
-@pytest.mark.parametrize("first_import", ["cupy", "rmm"])
-def test_a_standby_that_rounds_sizes_differently_is_asked_once(first_import):
+@pytest.mark.parametrize(("name", "standby"), [("auto", "cupy"), ("torch", "driver")])
+def test_a_standby_that_rounds_sizes_differently_is_asked_once(name, standby):
     script(f"""
-        import bridges, {first_import}
+        import bridges, cupy
         from tests.pool.test_reuse import turn
-        pool = bridges.install()
+        pool = bridges.install({name!r})
         import torch
         torch.cuda.init()
         with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
-            assert bridges.snapshot().source == {first_import!r}
+            assert bridges.snapshot().source == {standby!r}
             assert [turn(pool, 1000) for _ in range(3)] == [1, 1, 1]
     """)

@@ -15,7 +15,7 @@ from bridges._arrays.cupy_streams import as_cupy_stream
 from bridges._cuda.streams import Stream
 from bridges._pool.crowding import MOST_GUESSED
 from tests.pool.test_holding import SIZES, is_reused_early
-from tests.support import KIB, MIB, address, allocate, launch, script
+from tests.support import KIB, MIB, address, allocate, launch, on_device, script
 
 pytestmark = pytest.mark.fake
 
@@ -171,7 +171,7 @@ def test_nor_does_it_leave_another_threads_own_stream_which_we_cannot_ask(fake):
     bridges.install("cupy")
     with ThreadPoolExecutor(1) as thread:
         ptr = thread.submit(work).result()
-        assert not is_reused_early(fake, ptr, 100 * MIB)
+        assert not is_reused_early(fake, ptr, 100 * MIB, "numba")
 
 
 def test_a_large_region_at_home_is_cut_up_for_smaller_requests_once_it_is_finished(fake):
@@ -206,6 +206,7 @@ def test_an_array_that_meets_many_streams_forgets_only_those_that_are_done(fake)
         fake.finish([launch(fake, weights, fake.new_stream(non_blocking=True))])
     assert len(weights.gpu_data.block._region.uses) < 20
     del weights
+    on_device(bridges.current_pool()).drain(False)
     assert not is_reused_early(fake, stuck.ptr, KIB, "numba")
 
 

@@ -200,7 +200,7 @@ def test_threads_that_install_at_once_build_on_each_other():
 def test_a_trim_that_an_uninstall_overtakes_leaves_rmm_alone(monkeypatch):
     import rmm
 
-    from bridges._libraries import rmm as library
+    from bridges._libraries.rmm import library
 
     def overtaken(pool):
         monkeypatch.undo()

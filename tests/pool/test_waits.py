@@ -9,7 +9,7 @@ import rmm
 
 import bridges
 from bridges._pool.held import WAIT_BLOCKS
-from bridges._pool.streams import peer_watchers
+from bridges._pool.library import registry
 from bridges._pool.turns import NUMBAS_COUNT
 from tests.pool.test_holding import rmm_stream
 from tests.pool.test_streams import loose
@@ -120,7 +120,7 @@ def test_a_large_buffer_of_rmms_goes_back_at_once_from_any_stream(fake):
 
 def test_nothing_waits_for_the_device_while_a_process_group_is_running(fake, monkeypatch):
     bridges.install()
-    monkeypatch.setitem(peer_watchers, "test", lambda: True)
+    monkeypatch.setattr(registry["torch"], "may_wait_for_peers", lambda: True)
     kernel = waiting_kernel(fake)
     for nbytes in (300 * MIB, 400 * MIB, 500 * MIB):
         allocate("cupy", nbytes)

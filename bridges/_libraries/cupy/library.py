@@ -20,12 +20,10 @@ from bridges._libraries.cupy import hooks, memory_pools, streams
 from bridges._libraries.cupy.allocator import CupyAllocator
 from bridges._libraries.cupy.memory_pools import MemoryPool, free_idle, is_lost, pool_behind
 from bridges._pool import figures
-from bridges._pool.card import Claim
 from bridges._pool.device import DevicePool
-from bridges._pool.library import Library, outside, registry, through_us
+from bridges._pool.library import Claim, Library, outside, registry, through_us
 from bridges._pool.settings import configure
 from bridges._pool.state import PoolState
-from bridges._pool.streams import stream_finders
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -46,7 +44,6 @@ class CupyLibrary(Library):
         self._patches = {
             call: patches.Patch(MemoryPool, call) for call in memory_pools.PATCHED_CALLS
         }
-        stream_finders[name] = streams.made_by_cupy
         with patches.feature(self, "following its current streams"):
             streams.watch()
         with patches.feature(self, patches.CAPTURES):
@@ -91,7 +88,7 @@ class CupyLibrary(Library):
     def serve(self, pool: DevicePool) -> None:
         """Where CuPy's default pool is not the source, its limit becomes one of ours."""
         default, limit = cupy.get_default_memory_pool(), None
-        if not pool.state.kind.draws_on(default) and pool_behind(self.before) in (default, None):
+        if not pool.kind.draws_on(default) and pool_behind(self.before) in (default, None):
             limit = memory_pools.unpatched.get_limit(default) or None
         if pool.library_limit != limit:
             pool.library_limit = limit
@@ -112,6 +109,9 @@ class CupyLibrary(Library):
                 returned -= memory_pools.unpatched.total_bytes(memory_pool)
         return max(0, returned)
 
+    def streams(self, device: int) -> list[tuple[int, object]]:
+        return streams.made_by_cupy(device)
+
     def claims(self, device: int) -> list[Claim]:
         calls, names = memory_pools.unpatched, ("CuPy's arrays outside the pool", "CuPy's cache")
         return [
@@ -128,10 +128,11 @@ class CupyLibrary(Library):
             or (is_rmms and may_replace_rmm(pool))
             or any(map(pool.draws_on, (theirs, getattr(theirs, "__self__", None))))
             or is_lost(behind)
-            or (pool.kind.name == "torch" and _calls_torch(theirs))
+            or (pool.name == "torch" and not is_rmms and _is_written_in_python(theirs))
         ):
             share = 'install("rmm")' if is_rmms else behind and "install(CupyPool(that_pool))"
-            share = 'install("torch")' if _calls_torch(theirs) else share
+            if _is_written_in_python(theirs) and not is_rmms:
+                share = 'install("torch"), if it takes its memory from PyTorch,'
             raise StateError(
                 f"CuPy's allocator was set to {theirs!r}, which this {pool.name} pool would drop. "
                 + (f"Use {share} to share its memory; or leave" if share else "Leave")
@@ -174,8 +175,8 @@ def _is_a_source(memory_pool: Any, pool: DevicePool) -> bool:
     return any(getattr(source, "pool", None) is memory_pool for source in pool.supply.sources())
 
 
-def _calls_torch(allocator: Any) -> bool:
-    """Whether the user has put CuPy on PyTorch's allocator, as pytorch-pfn-extras and Thinc do.
+def _is_written_in_python(allocator: Any) -> bool:
+    """That is how pytorch-pfn-extras and Thinc put CuPy on PyTorch's allocator.
 
     CuPy's classes do not show the function that they were given, so the collector is asked.
     """
@@ -183,8 +184,7 @@ def _calls_torch(allocator: Any) -> bool:
     if owner := getattr(allocator, "__self__", None):
         parts += gc.get_referents(owner)
         parts += [value for part in parts if type(part) is dict for value in part.values()]
-    codes = [part.__code__ for part in parts if isinstance(part, types.FunctionType)]
-    return any("torch" in (*code.co_names, *code.co_freevars) for code in codes)
+    return any(isinstance(part, types.FunctionType) for part in parts)
 
 
 def _clear_fft_plans() -> None:

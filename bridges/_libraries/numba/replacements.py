@@ -61,7 +61,7 @@ class Replacements:
             self._replace([configured], "__call__", launches.for_numba)
         else:
             configured = importlib.import_module("numba_cuda_mlir.descriptor")._ArgMarshaller
-            if "_launch_stream" not in configured.__init__.__code__.co_names:
+            if not hasattr(configured(None), "_launch_stream"):
                 raise AttributeError("its launches have no _launch_stream")
             self._replace([configured], "__call__", launches.for_mlir)
         self._launches = launches

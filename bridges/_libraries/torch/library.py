@@ -9,22 +9,18 @@ import functools
 import gc
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from bridges._arrays import routing
 from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import patches
-from bridges._libraries.torch import backend, history, private_pools, source
+from bridges._libraries.torch import backend, history, private_pools, source, watching
 from bridges._libraries.torch.source import Calls, TorchSource
 from bridges._pool import release
-from bridges._pool.card import Claim
-from bridges._pool.library import Library, outside, switching
+from bridges._pool.library import Claim, Library, outside, switching
 from bridges._pool.options import SourceKind
-from bridges._pool.recovery import drain_all
 from bridges._pool.state import PoolState
-from bridges._pool.streams import peer_watchers, stream_finders
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
@@ -41,11 +37,11 @@ class TorchLibrary(Library):
         backend.take_back()
         self._torch: Any = sys.modules["torch"]
         self._has_started = False
+        self._offer: SourceKind | None = None
         self.calls: Calls | None = None
         if backend.current() is None:
             return
         cuda = self._torch.cuda
-        stream_finders[name], peer_watchers[name] = self._streams, self._has_process_group
         with patches.feature(self, patches.CAPTURES):
             for graph in private_pools.graph_classes():
                 names = "capture_begin", "capture_end"
@@ -55,7 +51,7 @@ class TorchLibrary(Library):
                 raise LookupError("its captures cannot be seen")
             calls = Calls()
             private_pools.watch()
-            patches.wrap(self._torch._C, "_cuda_emptyCache", self._before_emptying_its_cache)
+            watching.begin(self, calls)
             self.calls = calls
             cuda._lazy_call(self._on_start)
         if backend.current() == "native":
@@ -82,19 +78,23 @@ class TorchLibrary(Library):
             kind = self.source_kind(automatic=True)
             if pool.is_named:
                 raise StateError(self._remedy_for_a_named_pool(pool))
-            if pool.home.is_users():
+            if pool.home.is_users() or pool.kind.is_users():
                 raise StateError(f"the pool draws on memory that you set up. {_ALWAYS}.")
             if self._has_started and self._has_expandable_segments():
                 raise StateError(f"{source.NO_IPC}. {_ALWAYS}.")
         except StateError as error:
             raise StateError(f"{_OWN_CACHE}: {error}") from None
         if self._has_started:
-            pool.offer(kind)
+            self._offer = self._offer or kind
+            pool.choose_source()
 
     def detach(self) -> None:
-        self.is_native = False
-        if self.pool is not None:
-            self.pool.offer(None)
+        self.is_native, had_offered, self._offer = False, self._offer, None
+        if self.pool is not None and had_offered:
+            self.pool.choose_source()
+
+    def offer(self, pool: PoolState) -> SourceKind | None:
+        return self._offer if pool is self.pool else None
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         if self.is_native:
@@ -107,8 +107,10 @@ class TorchLibrary(Library):
                     f"{_OWN_CACHE}: the pool draws on memory that you set up. {_ALWAYS}."
                 )
             return outside("it has not started CUDA. Once it does, the pool draws on its allocator")
-        if (why := ours.why_unavailable()) in (source.NO_IPC, source.RESET):
-            return outside(f"{_OWN_CACHE}: {why}." + f" {_ALWAYS}." * (why == source.NO_IPC))
+        if (why := ours.why_unavailable()) in (source.NO_IPC, source.FRACTION):
+            return outside(f"{_OWN_CACHE}: {why}. {_ALWAYS}.")
+        if why in (source.RESET, source.NO_CACHE):
+            return outside(f"{_OWN_CACHE}: {why}.")
         reason = (
             "the pool draws on its allocator; tensors count in no figure or limit of the pool's"
         )
@@ -122,6 +124,8 @@ class TorchLibrary(Library):
         cuda = self._torch.cuda
         is_source = self.pool is not None and self.pool.kind.name == "torch"
         if not cuda.is_initialized() or source.lost_devices or routing.under_way:
+            return 0
+        if backend.current() not in ("native", backend.ASYNC):  # Another keeps no cache or count.
             return 0
         if is_source and self.pool and self.pool.if_open(device):
             return 0  # It is trimmed with the pool.
@@ -162,30 +166,14 @@ class TorchLibrary(Library):
         except Exception as error:
             warnings.warn(f"bridges could not share with PyTorch: {error}", RuntimeWarning, 1)
 
-    def _before_emptying_its_cache(self, original: Callable[..., Any], *args: Any) -> Any:
-        """Whoever calls this expects the card to get what was freed, also if we still hold it."""
-        try:
-            if self.pool is None or routing.under_way:
-                return original(*args)
-            drain_all(wait=False, with_pinned=False)
-            result = original(*args)
-            # If that has freed anything it has also waited for the device, so more may be done.
-            for pool in self.pool.opened():
-                if pool.held.count() > pool.held.kept.count and pool.streams.become_idle(False):
-                    pool.drain()
-                    original(*args)
-            return result
-        finally:
-            routing.private_slabs.cache_clear()
-
-    def _streams(self, device: int) -> list[tuple[int, object]]:
+    def streams(self, device: int) -> list[tuple[int, object]]:
         """Those that the program has objects for. PyTorch never destroys a stream of its own."""
         kind = self._torch.cuda.Stream
         found = [each for each in gc.get_referrers(kind) if type(each) is kind]
         own = [each for each in found if each.stream_id != each.cuda_stream and each.cuda_stream]
         return [(each.cuda_stream, each) for each in own if each.device_index == device]
 
-    def _has_process_group(self) -> bool:
+    def may_wait_for_peers(self) -> bool:
         """NCCL's kernels run on streams that we never see, and wait there for other processes."""
         distributed = sys.modules.get("torch.distributed")
         return bool(distributed and distributed.is_available() and distributed.is_initialized())

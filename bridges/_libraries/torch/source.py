@@ -7,20 +7,22 @@ list of its default stream, which is the one that tensors use.
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 from bridges._arrays import routing
+from bridges._base.sizes import MIB
 from bridges._cuda import memory
-from bridges._cuda.context import gpus
-from bridges._pool.slabs import SlabSource
-from bridges._pool.source import Region, Unavailable, Usage
+from bridges._pool.slabs import SHARED, SlabSource
+from bridges._pool.source import Region, Source, Terms, Unavailable, Usage
 
 NO_IPC = "it has expandable segments on, and that memory has no IPC handle"
 RESET = "cuda.close() has destroyed the memory in its cache"
+FRACTION = "you have set a memory fraction, which is left to its tensors"
+NO_CACHE = "its cache is switched off"
 STORE = "PyTorch's allocator"
 MARK = "bridges"  # Our blocks carry this in PyTorch's own records of its memory.
 # While a blocking stream is capturing, PyTorch refuses to grow with these words, and does no harm.
 _CANNOT_GROW_NOW = "depend on a capturing blocking stream"
+_USUAL_SLAB = 20 * MIB  # PyTorch takes this much for a block of 1 to 10 MiB.
 
 lost_devices: set[int] = set()  # Those that were reset after PyTorch had started on them.
 marking: set[object] = set()  # Whoever reads those records is in here. Marks cost time.
@@ -38,6 +40,9 @@ class Calls:
         self.get_device, self.set_device = torch._C._cuda_getDevice, torch._C._cuda_setDevice
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.fraction = getattr(torch._C, "_cuda_getMemoryFraction", None)
+        self.switch_cache = getattr(torch._C, "_cuda_cudaCachingAllocator_enable", None)
+        self.is_caching: bool | None = None  # PyTorch cannot be asked, so our next block tells.
+        self.minds_refusals = False  # An observer, or a pool for emergencies, would notice one.
         self.get_mark = getattr(torch._C, "_cuda_getMemoryMetadata", str)
         self.set_mark = getattr(torch._C, "_cuda_setMemoryMetadata", str)
 
@@ -52,77 +57,84 @@ class TorchSource(SlabSource):
     """If it is `automatic`, the user did not ask for it, so it must never take a feature away."""
 
     def __init__(self, device: int, calls: Calls, automatic: bool) -> None:
-        super().__init__(device, "torch", 512)
+        super().__init__(device, "torch")
+        self.grows_unseen, self.usual_slab = True, _USUAL_SLAB
         self._calls, self._automatic = calls, automatic
-        self._most_taken = 0
+        self._most_taken = 0  # The most that we have had, or have made it grow by, since a trim.
 
     def why_unavailable(self) -> str:
         if self.device in lost_devices:
             return RESET
+        if self._calls.is_caching is False:
+            return NO_CACHE
         if self._automatic and self.is_expandable:
             return NO_IPC
+        if self._automatic and self._calls.fraction and 0 < self._calls.fraction(self.device) < 1:
+            return FRACTION
         return "it is filling a private pool" if routing.is_under_way(self.device) else ""
 
+    def follow(self, terms: Terms) -> Source:
+        self.terms, self.reusable = terms, self.why_unavailable() not in (FRACTION, NO_CACHE)
+        return self
+
     def take(self, nbytes: int, on_legacy: bool) -> Region:
-        if self.why_unavailable() or self._is_past_its_fraction(nbytes):
+        if self.why_unavailable():
             raise Unavailable
-        try:
-            region = super().take(nbytes, on_legacy)
-        except MemoryError:
-            if self._automatic and self._fraction() < 1:
-                raise Unavailable from None
-            raise
-        if self._automatic and self.is_expandable:  # The setting was turned on after our choice.
-            self.give(region, True)
-            self.trim()
-            raise Unavailable
-        self._most_taken = max(self._most_taken, self.taken_bytes + region.size)
+        region = super().take(nbytes, on_legacy)
+        if region.is_in_new_slab and not self.is_expandable:
+            self._see_if_expandable(region)
+        is_for_us = region.slab_bytes <= max(region.size + 2 * MIB, _USUAL_SLAB)
+        grown = region.size if region.is_in_new_slab and is_for_us else 0
+        self._most_taken = max(self._most_taken + grown, self.taken_bytes + region.size)
         return region
 
     def take_from(self, nbytes: int, free_list: int) -> Region:
         calls = self._calls
         if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
             calls.set_device(self.device)
+        is_large = nbytes >= self.terms.large_bytes
+        if (is_large or calls.minds_refusals) and self._would_refuse(nbytes, free_list):
+            raise MemoryError
         users_mark = calls.get_mark() if marking else None
         try:
             if users_mark is not None:
                 calls.set_mark(MARK)
-            return Region(self, calls.allocate(nbytes, free_list), nbytes)
+            return self._allocate(nbytes, free_list)
         except calls.out_of_memory:
             raise MemoryError from None
         except RuntimeError as error:
             if _CANNOT_GROW_NOW in str(error):
                 raise Unavailable from None
+            if "out of memory" in str(error):  # This is its error while its cache is off.
+                raise MemoryError from None
             raise
         finally:
             if users_mark is not None:
                 calls.set_mark(users_mark)
 
     def give_back(self, region: Region) -> None:
-        self._calls.delete(region.ptr)
-
-    def first_seen(self, region: Region) -> None:
-        where = memory.locate(region.ptr)
-        self.is_expandable = self.is_expandable or not (where is None or where.exportable)
+        """With its cache off, PyTorch would free the whole slab, with any tensors in it."""
+        calls = self._calls
+        if calls.is_caching is not False or calls.switch_cache is None:
+            calls.delete(region.ptr)
+            return
+        try:
+            calls.switch_cache(True)
+            calls.delete(region.ptr)
+        finally:
+            calls.switch_cache(False)
 
     def free_idle_slabs(self) -> None:
         if not (lost_devices or routing.under_way):
             self._calls.empty_cache()
         self._most_taken = self.taken_bytes
 
-    def has_room(self, nbytes: int, idle_bytes: int) -> bool:
-        if self.is_expandable or super().has_room(nbytes, idle_bytes):
+    def has_room(self, nbytes: int, on_legacy: bool) -> bool:
+        """We know only the slabs that we have used. Asking is slow, but a trim is slower."""
+        if super().has_room(nbytes, on_legacy):
             return True
-        if idle_bytes < nbytes:
-            return False
-        # We know only the slabs that we have used. Asking for all is slow, but a trim is slower.
-        for slab in self._calls.torch.cuda.memory_snapshot():
-            if self._serves_our_requests(slab) and not self.is_too_large(
-                slab["total_size"], nbytes
-            ):
-                if any([b["state"] == "inactive" and b["size"] >= nbytes for b in slab["blocks"]]):
-                    return True
-        return False
+        slabs = self._slabs_with_room(nbytes, SHARED) if self.may_share(on_legacy) else []
+        return not all([self.would_pin(slab_bytes, nbytes) for slab_bytes in slabs])
 
     def usage(self) -> Usage:
         """Tensors are not ours. Of the idle memory, only what we once had counts as reserved."""
@@ -141,16 +153,53 @@ class TorchSource(SlabSource):
     def store(self) -> object:
         return STORE
 
-    def _fraction(self) -> float:
-        return self._calls.fraction(self.device) if self._calls.fraction else 0.0
+    def _allocate(self, nbytes: int, free_list: int) -> Region:
+        """With its cache off, PyTorch counts no allocation."""
+        calls = self._calls
+        if calls.is_caching:
+            return Region(self, calls.allocate(nbytes, free_list), nbytes)
+        before = calls.reserved_and_used(self.device)[2]
+        ptr = calls.allocate(nbytes, free_list)
+        try:
+            calls.is_caching = calls.reserved_and_used(self.device)[2] > before
+            if not calls.is_caching:
+                raise Unavailable
+        except BaseException:
+            calls.delete(ptr)
+            raise
+        return Region(self, ptr, nbytes)
 
-    def _is_past_its_fraction(self, nbytes: int) -> bool:
-        """PyTorch would empty its whole cache before it refused."""
-        if not (self._automatic and 0 < (fraction := self._fraction()) < 1):
+    def _see_if_expandable(self, region: Region) -> None:
+        """The setting may have been turned on after our choice."""
+        try:
+            where = memory.locate(region.ptr)
+            self.is_expandable = not (where is None or where.exportable)
+            region.early = region.early and not self.is_expandable
+            if self._automatic and self.is_expandable:
+                raise Unavailable
+        except BaseException:
+            self.give(region, True)
+            self.trim()
+            raise
+
+    def _would_refuse(self, nbytes: int, free_list: int) -> bool:
+        """PyTorch would tell the user's observers, or take from a pool that is kept for tensors."""
+        if self.is_expandable or self._streams.gpu.free_bytes() >= _slab_for(nbytes):
             return False
-        used = self._calls.reserved_and_used(self.device)[1]
-        return used + nbytes > fraction * gpus[self.device].total_bytes
+        return not self._slabs_with_room(nbytes, free_list)
 
-    def _serves_our_requests(self, slab: dict[str, Any]) -> bool:
-        is_private = any(slab.get("segment_pool_id", ()))
-        return bool(slab["device"] == self.device and not slab["stream"] and not is_private)
+    def _slabs_with_room(self, nbytes: int, free_list: int) -> list[int]:
+        """The size of each slab in that list from which PyTorch could cut such a block."""
+        return [
+            slab["total_size"]
+            for slab in self._calls.torch.cuda.memory_snapshot()
+            if (slab["device"], slab["stream"]) == (self.device, free_list)
+            and not any(slab.get("segment_pool_id", ()))
+            and (slab["total_size"] == 2 * MIB) == (nbytes <= MIB)
+            and any([b["state"] == "inactive" and b["size"] >= nbytes for b in slab["blocks"]])
+        ]
+
+
+def _slab_for(nbytes: int) -> int:
+    """How much PyTorch takes from the card when it has no room for such a block."""
+    return _USUAL_SLAB if MIB < nbytes < 10 * MIB else nbytes + -nbytes % (2 * MIB)

@@ -1,10 +1,56 @@
 import tests.fake
+from tests.fake.allocators import Slabs
+from tests.fake.hardware import CARD_BYTES
+
+driver = tests.fake.activate()
+_STREAM = 0
+
+
+class Device:
+    """Its default allocator takes three quarters of the card at once, or as much as it can get."""
+
+    local_hardware_id = 0
+
+    def __init__(self, options):
+        self._in_use, self._slabs = 0, None
+        if options["allocator"] == "cuda_async":
+            driver.thresholds[1] = 0
+        else:
+            self._slabs = Slabs(driver.allocate, driver.free)
+            self._limit = CARD_BYTES * 3 // 4 if options.get("preallocate", True) else 0
+
+    def take(self, nbytes):
+        if self._slabs is None:
+            ptr = driver.cuMemAllocFromPoolAsync(nbytes, 1, _STREAM)
+        else:
+            if self._limit and not self._slabs.reserved:
+                self._limit = min(self._limit, driver.cards[0].free_bytes() // 512 * 512)
+                self._slabs.give(self._slabs.take(self._limit))
+            ptr = self._slabs.take(nbytes, None, self._limit)
+        self._in_use += nbytes
+        return ptr
+
+    def give(self, ptr, nbytes):
+        self._in_use -= nbytes
+        if self._slabs is not None:
+            return self._slabs.give(ptr)
+        driver.cuMemFreeAsync(ptr, _STREAM)
+        return driver.pools[0].trim(driver.thresholds[1])  # The driver does so at the next wait.
+
+    def memory_stats(self):
+        limit = 0 if self._slabs is None else self._limit
+        return {"bytes_in_use": self._in_use, "bytes_limit": limit}
+
+
+class _Backend(dict):
+    """It is equal to its options."""
+
+    def local_devices(self):
+        return [self.device]
 
 
 def make_c_api_client(plugin_name, options=None, distributed_client=None):
-    """The backend here is just its options."""
-    driver = tests.fake.activate()
     driver.cuInit(0)
-    if options["allocator"] == "cuda_async":
-        driver.thresholds[1] = 0
-    return options
+    backend = _Backend(options)
+    backend.device = Device(options)
+    return backend

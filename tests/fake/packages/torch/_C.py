@@ -1,5 +1,6 @@
 """PyTorch's allocator: a free list for each stream and private pool, with slabs that it splits."""
 
+import contextlib
 import os
 import threading
 import time
@@ -7,11 +8,15 @@ import traceback
 from types import SimpleNamespace
 
 import tests.fake
-from tests.fake.hardware import CARD_BYTES, Slabs
+from tests.fake.allocators import TorchSlabs
+from tests.fake.hardware import CARD_BYTES
 
 driver = tests.fake.activate()
 settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 state = SimpleNamespace(expandable="expandable_segments:True" in settings, fraction=1.0, routings=0)
+state.is_caching = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+state.backend = "cudaMallocAsync" if "backend:cudaMallocAsync" in settings else "native"
+observers, pools_for_emergencies = [], []
 thread = threading.local()
 blocks, pending = {}, []
 history = SimpleNamespace(is_on=False, entries=[])
@@ -43,24 +48,52 @@ def _free_slab(ptr, nbytes):
     driver.free(ptr)
 
 
-caches = [Slabs(_new_slab, _free_slab) for _ in driver.cards]
+caches = [TorchSlabs(_new_slab, _free_slab) for _ in driver.cards]
 
 
 def _cuda_cudaCachingAllocator_raw_alloc(nbytes, stream):
+    if not state.is_caching:
+        return driver.allocate(nbytes)
     nbytes += -nbytes % 512
     _process_events()
-    cache, shelf = caches[driver.device()], (stream, getattr(thread, "pool", (0, 0)))
-    try:
-        with driver.lock:
-            ptr = cache.take_or_trim(nbytes, shelf, int(state.fraction * CARD_BYTES))
-    except MemoryError:
-        raise OutOfMemoryError("CUDA out of memory") from None
+    cache = caches[driver.device()]
+    with driver.lock:
+        ptr = _take(cache, nbytes, stream)
+    if ptr is None:
+        for observer in observers:
+            observer(driver.device(), nbytes, cache.used, 0)
+        raise OutOfMemoryError("CUDA out of memory")
     blocks[ptr] = cache, nbytes
     _note("alloc", ptr, nbytes)
     return ptr
 
 
-def _cuda_cudaCachingAllocator_raw_delete(ptr, streams=()):
+def _take(cache, nbytes, stream):
+    shelf, limit = (stream, getattr(thread, "pool", (0, 0))), int(state.fraction * CARD_BYTES)
+    with contextlib.suppress(MemoryError):
+        return cache.take(nbytes, shelf, limit)
+    for pool in pools_for_emergencies:
+        with contextlib.suppress(MemoryError):
+            return cache.take(nbytes, (stream, pool), 1)
+    with contextlib.suppress(MemoryError):
+        return cache.take_or_trim(nbytes, shelf, limit)
+    return None
+
+
+def _cuda_cudaCachingAllocator_raw_delete(ptr):
+    """It goes by whether the cache is on now. A tensor remembers how it was made."""
+    (delete_cached if state.is_caching else driver.free)(ptr)
+
+
+def _cuda_cudaCachingAllocator_enable(is_on):
+    state.is_caching = is_on
+
+
+def _cuda_attach_out_of_memory_observer(observer):
+    observers.append(observer)
+
+
+def delete_cached(ptr, streams=()):
     """`streams` are those of `record_stream`, on each of which an event is recorded now."""
     cache, nbytes = blocks.pop(ptr)
     _note("free_requested", ptr, nbytes)
@@ -114,7 +147,7 @@ def _cuda_setMemoryMetadata(metadata):
     thread.metadata = metadata
 
 
-def _cuda_emptyCache():
+def _empty_cache():
     assert not state.routings, "the cache was emptied while allocations were being routed"
     driver.finish([work for works, *_ in pending for work in works])
     _process_events()
@@ -124,8 +157,11 @@ def _cuda_emptyCache():
 
 
 def _cuda_memoryStats(device):
+    if state.backend == "pluggable":
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
     cache = caches[device]
     return {
+        "allocated_bytes": {"all": {"current": cache.used}},
         "reserved_bytes": {"all": {"current": cache.reserved}},
         "active_bytes": {"all": {"current": cache.used}},
         "allocation": {"all": {"allocated": cache.allocations}},
@@ -146,8 +182,13 @@ def _cuda_getMemoryFraction(device):
     return state.fraction
 
 
+def _cuda_setMemoryFraction(fraction, device):
+    state.fraction = fraction
+
+
 def _cuda_getCurrentRawStream(device):
     return getattr(thread, "stream", 0)
 
 
 _cuda_getDevice, _cuda_setDevice = driver.device, driver.select
+_cuda_emptyCache = _accelerator_emptyCache = _empty_cache

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch._utils_internal
 
 # isort: split
-from tests.fake.hardware import Cache
+from tests.fake.allocators import Cache
 from tests.fake.kernels import dlpack_of
 from torch import _C, cuda
 
@@ -29,7 +29,8 @@ class UntypedStorage:
     def __init__(self, nbytes, is_cuda=True, exporter=None):
         cuda.init()
         self.is_cuda, self._nbytes, self._exporter, self.streams = is_cuda, nbytes, exporter, set()
-        self._free, self._pinned = _C._cuda_cudaCachingAllocator_raw_delete, _pinned
+        self._free = _C.delete_cached if _C.state.is_caching else _C.driver.free
+        self._pinned = _pinned
         self.home = _C._cuda_getCurrentRawStream(0)
         if exporter is not None:
             self._ptr = exporter.__cuda_array_interface__["data"][0]
@@ -116,7 +117,10 @@ class _AcceleratorGraph:
     capture_begin, capture_end = cuda.CUDAGraph.capture_begin, cuda.CUDAGraph.capture_end
 
 
-nn, accelerator = SimpleNamespace(Parameter=Tensor), SimpleNamespace(Graph=_AcceleratorGraph)
+nn = SimpleNamespace(Parameter=Tensor)
+accelerator = SimpleNamespace(
+    Graph=_AcceleratorGraph, empty_cache=lambda: _C._accelerator_emptyCache()
+)
 
 
 def as_tensor(exporter, device):

@@ -26,7 +26,7 @@ def init():
 
 
 def get_allocator_backend():
-    return "cudaMallocAsync" if "backend:cudaMallocAsync" in _C.settings else "native"
+    return _C.state.backend
 
 
 def empty_cache():
@@ -34,15 +34,16 @@ def empty_cache():
 
 
 def memory_reserved(device=0):
-    return _C.caches[device].reserved
+    return _C._cuda_memoryStats(device)["reserved_bytes"]["all"]["current"]
 
 
 def memory_allocated(device=0):
-    return _C.caches[device].used
+    return _C._cuda_memoryStats(device)["allocated_bytes"]["all"]["current"]
 
 
 def set_per_process_memory_fraction(fraction):
-    _C.state.fraction = fraction
+    init()
+    _C._cuda_setMemoryFraction(fraction, 0)
 
 
 class Stream:

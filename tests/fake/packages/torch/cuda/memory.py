@@ -9,8 +9,13 @@ _numbers = itertools.count(1)
 
 
 class MemPool:
-    def __init__(self):
+    def __init__(self, allocator=None, use_on_oom=False):
         self.id = 0, next(_numbers)
+        _C.pools_for_emergencies += [self.id] * use_on_oom
+
+
+def caching_allocator_enable(value=True):
+    _C._cuda_cudaCachingAllocator_enable(value)
 
 
 @contextlib.contextmanager

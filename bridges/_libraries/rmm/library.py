@@ -6,7 +6,7 @@ import atexit
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import rmm
@@ -18,64 +18,24 @@ from bridges._base.sizes import pretty
 from bridges._cuda import api, presence
 from bridges._libraries import patches
 from bridges._libraries.by_address import ByAddress
+from bridges._libraries.rmm import source
+from bridges._libraries.rmm.resources import (
+    attached,
+    chain,
+    is_ours,
+    store_of,
+    thread,
+    users_resource,
+)
 from bridges._pool.allocate import make_room
-from bridges._pool.card import Claim
 from bridges._pool.device import DevicePool
-from bridges._pool.library import Library, outside, registry, through_us
+from bridges._pool.library import Claim, Library, outside, through_us
+from bridges._pool.options import SourceKind
 from bridges._pool.settings import follow_terms
 from bridges._pool.state import PoolState
 from bridges._reports.card import LIVE
 from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
-
-_thread = threading.local()
-
-
-def chain(resource: Any) -> Iterator[Any]:
-    """A resource, then each that it draws on."""
-    while resource is not None:
-        yield resource
-        resource = getattr(resource, "upstream_mr", None)
-
-
-def is_stateless(resource: Any) -> bool:
-    return type(resource) in (rmm.mr.CudaMemoryResource, rmm.mr.ManagedMemoryResource)
-
-
-def store_of(resource: Any) -> object:
-    """The key of the memory that a resource keeps, or None if it keeps none that we can measure."""
-    for each in chain(resource):
-        if hasattr(each, "pool_size"):
-            return each
-        if hasattr(each, "pool_handle"):
-            return int(each.pool_handle())
-    return None
-
-
-def is_ours(resource: Any) -> bool:
-    return resource in _library().ours.copy().values()
-
-
-def users_resource(device: int) -> Any:
-    """The resource that the user has set, before us or since; None for RMM's default."""
-    resource = rmm.mr.get_per_device_resource(device)
-    if is_ours(resource) or _library().wrapped(device):
-        resource = _library().before[device]
-    return None if type(resource) is rmm.mr.CudaMemoryResource else resource
-
-
-def can_change_resource(device: int) -> bool:
-    """Not while RMM waits to retry on the present one, nor reaches it under a user's adaptor."""
-    if getattr(_thread, "recovering", False):
-        return False
-    return not (_library().wrapped(device) and device in _library().native)
-
-
-def _library() -> RmmLibrary:
-    library = registry["rmm"]
-    if not isinstance(library, RmmLibrary):
-        raise StateError(f"RMM cannot be used: {library.refusal}")
-    return library
 
 
 class _CallbackResource(rmm.mr.CallbackMemoryResource):
@@ -86,7 +46,7 @@ class _CallbackResource(rmm.mr.CallbackMemoryResource):
         functions = blocks.allocate_for_cpp, blocks.deallocate
         leak(functions)  # Buffers in C++ point at the two without owning them.
         super().__init__(*functions)
-        self.pool = pool
+        self.pool, self.blocks = pool, blocks
 
 
 class _Recovery:
@@ -99,11 +59,11 @@ class _Recovery:
     def __call__(self, nbytes: int) -> bool:
         """Make room, proved by an allocation of our own, and have RMM try again."""
         pool = self._pool()
-        if pool is None or id(_library().native.get(self._device)) != self._native_id:
+        if pool is None or id(attached().native.get(self._device)) != self._native_id:
             return False  # Someone kept a resource that the pool no longer draws on.
-        was_recovering = getattr(_thread, "recovering", False)
+        was_recovering = getattr(thread, "recovering", False)
         try:
-            _thread.recovering = True
+            thread.recovering = True
             make_room(pool.on(self._device), nbytes, "rmm")
         except BaseException as error:
             if not is_interrupt(error):
@@ -111,7 +71,7 @@ class _Recovery:
             raise_later(error)  # C++ would turn it into a RuntimeError.
             return False
         finally:
-            _thread.recovering = was_recovering
+            thread.recovering = was_recovering
         return True
 
 
@@ -125,6 +85,9 @@ class RmmLibrary(Library):
         self.native: dict[int, Any] = {}  # The source's own resource, inside `ours`.
         self._serves: PoolState | None = None  # The pool that `ours` draw on.
         self._callbacks: dict[int, Any] = {}
+        # C++ may point at a resource of ours without owning it, so each is kept until it is empty.
+        self._kept: list[tuple[Any, Callable[[], int]]] = []  # With what counts its contents.
+        self._adopting = source.kind()._replace(serves=lambda device: bool(users_resource(device)))
         with patches.feature(self, "following rmm.reinitialize()"):
             # RMM's own hook would be called before the new resources exist.
             patches.wrap(rmm.rmm, "_initialize", self._reinitialize)
@@ -138,6 +101,14 @@ class RmmLibrary(Library):
     def _is_upstream(self, device: int) -> bool:
         _, *upstream = chain(rmm.mr.get_per_device_resource(device))
         return self.ours.get(device) in upstream
+
+    def offer(self, pool: PoolState) -> SourceKind | None:
+        """Only a resource of the user's is offered. A pool of RMM's doubles and never shrinks."""
+        return self._adopting if self._adopting.is_users() else None
+
+    def empty_cache(self, device: int) -> int:
+        self._drop_empty_resources()
+        return 0
 
     def would_lose(self, pool: PoolState) -> bool:
         return bool(self._dropped_by(pool))
@@ -187,6 +158,7 @@ class RmmLibrary(Library):
                 rmm.mr.set_per_device_resource(device, self.before[device])
             for state in (self.before, self.ours, self._callbacks, self.native):
                 state.pop(device, None)
+        self._drop_empty_resources()
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         current = rmm.mr.get_per_device_resource(device)
@@ -213,7 +185,7 @@ class RmmLibrary(Library):
 
     def serve(self, pool: DevicePool) -> None:
         device, state = pool.device, self.pool
-        if state is None or getattr(_thread, "recovering", False):
+        if state is None or getattr(thread, "recovering", False):
             return
         if not is_ours(rmm.mr.get_per_device_resource(device)):
             return
@@ -232,8 +204,9 @@ class RmmLibrary(Library):
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
                 # `rmm.statistics` looks for this adaptor on top.
                 resource = rmm.mr.StatisticsResourceAdaptor(resource)
-            self.native[device] = native
+            self._kept.append((resource, lambda: native.allocation_counts.current_bytes))
             self._set(device, resource)
+            self.native[device] = native
 
     def forget(self, device: int) -> None:
         if self.pool is not None and is_ours(rmm.mr.get_per_device_resource(device)):
@@ -243,13 +216,13 @@ class RmmLibrary(Library):
         pool = self.pool.if_open(device) if self.pool else None
         sources = pool.supply.sources() if pool else ()
         found = [
-            Claim(source.store(), "live: rmm", source.bytes_through_rmm(), kind=LIVE)
-            for source in sources
-            if hasattr(source, "bytes_through_rmm")
+            Claim(each.store(), "live: rmm", each.bytes_through_rmm(), kind=LIVE)
+            for each in sources
+            if hasattr(each, "bytes_through_rmm")
         ]
         resources = rmm.mr.get_per_device_resource(device), self.before.get(device)
         theirs = {store_of(resource) for resource in resources if not is_ours(resource)}
-        for store in theirs - {source.store() for source in sources}:
+        for store in theirs - {each.store() for each in sources}:
             if hasattr(store, "pool_size"):  # It cannot say how much of that is idle.
                 size = store.pool_size()
                 found.append(Claim(store, "RMM's memory outside the pool", size, size))
@@ -257,13 +230,20 @@ class RmmLibrary(Library):
 
     def _use_callback(self, pool: PoolState, device: int) -> None:
         if device not in self._callbacks:
-            self._callbacks[device] = _CallbackResource(pool, device)
+            resource = self._callbacks[device] = _CallbackResource(pool, device)
+            self._kept.append((resource, resource.blocks.count))
         self._set(device, self._callbacks[device])
         self.native.pop(device, None)
 
     def _set(self, device: int, resource: Any) -> None:
         rmm.mr.set_per_device_resource(device, resource)
         self.ours[device] = resource
+        self._drop_empty_resources()
+
+    def _drop_empty_resources(self) -> None:
+        with self._setting:
+            in_use = [*self.ours.values(), *self._callbacks.values()]
+            self._kept = [(each, count) for each, count in self._kept if each in in_use or count()]
 
     def _watch_cudf_pandas(self, module: Any) -> None:
         with patches.feature(self, "leaving cudf.pandas its managed memory"):
