@@ -93,6 +93,21 @@ def _holders() -> Row:
     return "holders() among a million objects", "", f"{seconds:.2f} s"
 
 
+def _eviction() -> Row:
+    chunks: list[Any] = []
+
+    def add_a_chunk() -> None:
+        chunks.append(cupy.empty(64 * MIB, np.uint8))
+
+    with peers.using(peers.PLAIN):
+        bridges.install(limit="1GiB").on_out_of_memory(lambda _: chunks.pop(0) is not None)
+        for _ in range(32):
+            add_a_chunk()
+        each = microseconds(add_a_chunk, 100)
+        chunks.clear()
+    return "an allocation for which a callback evicts a chunk", "", f"{each:,.0f} us"
+
+
 def _snapshot() -> Row:
     with peers.using(peers.PLAIN):
         return "snapshot()", "", f"{microseconds(bridges.snapshot, 100):,.0f} us"
@@ -105,6 +120,7 @@ def measure() -> list[Table]:
             _replay(),
             _tracking("cupy.empty"),
             _tracking("cuda.device_array"),
+            _eviction(),
             _holders(),
             _snapshot(),
         ]

@@ -11,7 +11,7 @@ import torch
 from numba import cuda
 
 from bridges._base.sizes import MIB, pretty
-from bridges._cli.bench import peers, workloads
+from bridges._cli.bench import jax_step, peers, workloads
 from bridges._cli.bench.timing import Call, interleaved, microseconds
 from bridges._cli.console import in_new_processes, progress
 from bridges._reports.table import Table
@@ -96,7 +96,18 @@ def measure() -> list[Table]:
         workloads.STAGES_WITH_TORCH: "the same, PyTorch last",
     }
     tables = [_peaks("Peak memory with Numba, PyTorch, CuPy and RMM", _WITH_TORCH, columns)]
+    columns = {
+        workloads.TRAINING: "a transformer with a CuPy step",
+        workloads.IMAGES: "growing images",
+        workloads.BUFFERS: f"RMM buffers, {pretty(workloads.most_live_bytes())} live",
+    }
+    tables.append(_peaks("Peak memory of pipelines", (peers.BUILT_IN, peers.PLAIN), columns))
     if importlib.util.find_spec("jax"):
         columns = {workloads.JAX_TURNS: f"{turn} in turn"}
         tables.append(_peaks("Peak memory with JAX, Numba and CuPy", _WITH_JAX, columns))
+        with progress("Timing a step of JAX's"):
+            theirs, ours = jax_step.medians()
+        row = f"{theirs:,.0f}", f"{ours:,.0f}", f"{ours / theirs:.2f}"
+        title = "Microseconds for a JAX step that ends in a wait for the device"
+        tables.append(Table(title, (peers.BUILT_IN, peers.PLAIN, "ratio"), [row]))
     return [*tables, _costs()]

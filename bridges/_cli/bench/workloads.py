@@ -17,7 +17,7 @@ from numba import cuda
 
 import bridges
 from bridges._base.sizes import GIB
-from bridges._cli.bench import peers
+from bridges._cli.bench import peers, pipelines
 from bridges._cli.console import CardPeak, wait_for_turn
 from bridges._cuda import api
 
@@ -25,6 +25,7 @@ TORCH_FIRST, TORCH_LATER = "install(), PyTorch started first", "install(), PyTor
 EXPANDABLE, DRIVER = 'install("torch"), expandable segments', 'install("driver") before the imports'
 TURNS, STAGES, STAGES_WITH_TORCH = "turns", "stages", "stages with torch"
 LARGE_TURNS, JAX_TURNS = "large turns", "turns with jax"
+TRAINING, IMAGES, BUFFERS = "training", "images", "buffers"
 _POOL_OF = {peers.PLAIN: "auto", TORCH_FIRST: "auto", TORCH_LATER: "auto", EXPANDABLE: "torch"}
 _FOUR = "numba", "torch", "cupy", "rmm"
 
@@ -71,11 +72,24 @@ def _large_turns() -> int:
     return peak.nbytes
 
 
+def most_live_bytes() -> int:
+    return turn_bytes() * 5 // 2
+
+
+def _pipeline(program: Callable[..., None], *arguments: int) -> int:
+    with CardPeak() as peak:
+        program(peak.sample, *arguments)
+    return peak.nbytes
+
+
 _WORKLOADS: dict[str, Callable[[], int]] = {
     TURNS: lambda: _turns(_FOUR, turn_bytes()),
     STAGES: lambda: _stages([("cupy", 4), ("numba", 2), ("cupy", 1)], 2 * turn_bytes()),
     STAGES_WITH_TORCH: lambda: _stages([("cupy", 4), ("numba", 2), ("torch", 1)], 2 * turn_bytes()),
     LARGE_TURNS: _large_turns,
+    TRAINING: lambda: _pipeline(pipelines.train_with_a_cupy_step),
+    IMAGES: lambda: _pipeline(pipelines.process_growing_images),
+    BUFFERS: lambda: _pipeline(pipelines.churn_buffers, most_live_bytes()),
     JAX_TURNS: lambda: _turns(("jax", "numba", "cupy"), turn_bytes()),
 }
 
@@ -87,7 +101,7 @@ def _peak(setup: str, workload: str) -> int | None:
     if setup == DRIVER:
         bridges.install("driver")
     library = importlib.import_module("jax" if workload == JAX_TURNS else "torch")
-    if workload in (TURNS, LARGE_TURNS):
+    if workload in (TURNS, LARGE_TURNS, BUFFERS):
         importlib.import_module("rmm")
     wait_for_turn()
     if setup == TORCH_FIRST:
