@@ -66,7 +66,7 @@ class _CupySource(SlabSource):
         self.pool, self._cuda, self._memory_pools = pool, cuda, memory_pools
         self._calls = memory_pools.unpatched
         self._users_limit = self._our_limit = 0
-        self._has_run_out = False
+        self._has_run_out = False  # Since then, the card has stayed short of room.
         self._streams_by_list: dict[int, Any] = {}
         # CuPy chooses the free list by its current stream. We do not follow our own switches.
         self._use = inspect.unwrap(cuda.Stream.use)
@@ -89,7 +89,10 @@ class _CupySource(SlabSource):
             return True
         if not (self._has_run_out and self.located) or self.host_visible:
             return False
-        return bool(self._streams.gpu.free_bytes() + self._calls.free_bytes(self.pool) < nbytes)
+        gpu = self._streams.gpu
+        free = gpu.free_bytes()
+        self._has_run_out = free < max(nbytes, gpu.total_bytes // 4)
+        return free + self._calls.free_bytes(self.pool) < nbytes and not gpu.can_supply(nbytes)
 
     def free_idle_slabs(self) -> None:
         self._memory_pools.free_idle(self.pool)

@@ -12,6 +12,7 @@ from bridges.errors import DriverError
 
 Event = Any
 _NO_TIMING, _BLOCKING, _NON_BLOCKING = 2, 0, 1
+_MARGIN = 8 << 20
 
 
 class _Nothing:
@@ -114,6 +115,16 @@ class Gpu:
 
     def free_bytes(self) -> int:
         return int(call("cuMemGetInfo")[0])
+
+    def can_supply(self, nbytes: int) -> bool:
+        """Near its end the card's figure is not exact, and some cards supply more than it says."""
+        if self.free_bytes() >= nbytes + _MARGIN:
+            return True
+        try:
+            call("cuMemFree", call("cuMemAlloc", nbytes))
+        except MemoryError:
+            return False
+        return True
 
     def graph_bytes(self) -> int:
         """What is reserved for graphs that allocate their own memory."""

@@ -17,6 +17,8 @@ cdef list _observers
 cdef object _this_thread, _log, _DEBUG
 cdef dict _log_levels
 
+cdef bint _may_log() except -1
+
 
 cdef class DevicePool(Guarded):
     cdef readonly object state, device, card_bytes

@@ -42,6 +42,10 @@ _observers, _this_thread = observers, threading.get_ident
 _log, _log_levels, _DEBUG = log.Log(), log.levels, logging.DEBUG
 
 
+def _may_log() -> bool:
+    return _log_levels.get(_DEBUG, True) and not log.logger.disabled
+
+
 class DevicePool(Guarded):
     """Every public method takes the lock itself. No wait for a stream is made under the lock.
 
@@ -173,7 +177,7 @@ class DevicePool(Guarded):
         if self.streams.current or self.streams.captures.in_progress:
             block._freed_by = _this_thread()
         try:
-            if (_observers or _log_levels.get(_DEBUG, True)) and block.ptr:
+            if (_observers or _may_log()) and block.ptr:
                 for observer in (*_observers, _log):
                     observer.freed(block)
         except BaseException as error:
@@ -202,7 +206,7 @@ class DevicePool(Guarded):
                     if has_much_owed and self.surplus.is_too_much(is_turn):
                         self._submit_work(self.surplus.give_back)
                     elif self.surplus.is_any_stranded(library, is_turn):
-                        self._submit_work(self.supply.trim_others)
+                        self._submit_work(self.surplus.give_back_stranded)
         except BaseException as error:
             absorb(error)
 
@@ -311,7 +315,7 @@ class DevicePool(Guarded):
             self.peak_bytes = self.live_bytes
 
     def _announce(self, block: Block) -> None:
-        if not (_observers or _log_levels.get(_DEBUG, True)):
+        if not (_observers or _may_log()):
             return
         try:
             for observer in (*_observers, _log):

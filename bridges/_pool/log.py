@@ -6,10 +6,10 @@ import logging
 
 from bridges._pool.block import Block
 
-_logger = logging.getLogger("bridges")
+logger = logging.getLogger("bridges")
 # Here `logging` remembers which levels are on, until any level changes. Looking is five times as
 # quick as asking. Where there is no entry, a call of `debug` makes one.
-levels: dict[int, bool] = getattr(_logger, "_cache", {})
+levels: dict[int, bool] = getattr(logger, "_cache", {})
 
 
 class Log:
@@ -22,4 +22,4 @@ class Log:
     @staticmethod
     def _write(verb: str, block: Block) -> None:
         figures = block.nbytes, block.ptr, block.device, block.library
-        _logger.debug(f"{verb} %d bytes at %#x on GPU %d for %s", *figures)
+        logger.debug(f"{verb} %d bytes at %#x on GPU %d for %s", *figures)

@@ -122,8 +122,12 @@ class Supply:
             return False
         return True
 
-    def trim(self) -> None:
-        self.source.trim()
+    def trim(self, spares_others_cache: bool = False) -> None:
+        """A source that is unavailable may have nothing idle but its own library's cache."""
+        usage = self.source.usage()
+        is_all_theirs = self.source.why_unavailable() and usage.idle_bytes() == usage.also_idle
+        if not (spares_others_cache and is_all_theirs):
+            self.source.trim()
         if self.standby is not None:
             self.standby.trim()
         self.trim_others()

@@ -15,7 +15,7 @@ cdef class Surplus:
     cdef Streams _streams
     cdef public long long large, owed, in_new_slabs
     cdef long long _owed_when_asked
-    cdef object _card_bytes, _for_keepers, _grown, _left, _total, _idle, _slack, _gave_at, _reasons
+    cdef object _card_bytes, _for_keepers, _grown, _left, _left_elsewhere, _total, _idle, _slack, _gave_at, _reasons
 
     cdef handed_out(self, Region region)
     @cython.locals(is_keeper=cython.bint, is_much=cython.bint)

@@ -23,9 +23,9 @@ _LONGEST_LOOP = 16
 
 
 class Surplus:
-    """The device's lock guards `handed_out`, `freed` and `give_back`.
+    """The device's lock guards `handed_out`, `freed` and the two ways to give back.
 
-    The two questions take no lock, because they wait for streams. They need the device to be
+    The three questions take no lock, because they wait for streams. They need the device to be
     `working()`, and their figures need not be exact.
     """
 
@@ -39,7 +39,8 @@ class Surplus:
         self.in_new_slabs = 0  # What has been handed out of those since we last asked.
         self._total = self._idle = 0  # These are as they were then.
         self._grown = 0  # By how much the sources have grown beside idle memory.
-        self._left = 0  # What was idle after the last give-back, in slabs that are partly used.
+        # What was idle after the last give-back, in slabs that are partly used.
+        self._left = self._left_elsewhere = 0
         self._slack, self._gave_at = 0.0, 0.0
         self._reasons: deque[int] = deque(maxlen=_LONGEST_LOOP)  # The size behind each give-back.
 
@@ -85,29 +86,41 @@ class Surplus:
         owed = self.owed = self._owed_when_asked = min(self.owed, idle)
         if owed < self.large or self._streams.captures.pauses:
             return False
-        if owed > fifth or self._streams.gpu.free_bytes() < self._card_bytes // _NEARLY_FULL:
+        is_mostly_owed = 2 * owed > idle
+        is_full = self._streams.gpu.free_bytes() < self._card_bytes // _NEARLY_FULL
+        if owed > fifth or (is_full and is_mostly_owed):
             return self._wait_in_a_free(is_turn, is_patient=owed > fifth)
         # PyTorch would grow beside our idle slabs, unless its next tensor happened to fit in one.
-        is_in_the_way = source.grows_unseen and 2 * owed > idle
-        is_much = owed >= max(self._for_keepers, self._slack_now())
-        return is_in_the_way and is_much and self._may_give_back(owed, True)
+        is_in_the_way = source.grows_unseen and is_mostly_owed and owed >= self._for_keepers
+        if (is_full or is_in_the_way) and owed >= self._slack_now():
+            return self._may_give_back(owed, is_mostly_owed)
+        return False
 
     def is_any_stranded(self, library: str, is_turn: bool) -> bool:
         """Whether to trim the sources that no longer supply blocks. This is asked after a free."""
-        is_much = self._supply.idle_elsewhere() >= self._worth_a_wait(library)
+        idle = self._supply.idle_elsewhere()
+        self._left_elsewhere = min(self._left_elsewhere, idle)
+        is_much = idle - self._left_elsewhere >= self._worth_a_wait(library)
         if not (is_much and self._held.is_safe) or self._streams.captures.pauses:
             return False
         return self._wait_in_a_free(is_turn, is_patient=False)
 
+    def give_back_stranded(self) -> None:
+        self._supply.trim_others()
+        self._left_elsewhere = self._supply.idle_elsewhere()
+
     def give_back(self) -> None:
         self._held.poll(None)
         self._held.give_ready(False)
-        self._supply.trim()
+        self._supply.trim(spares_others_cache=True)
         for each in _libraries():
             if each.idle_bytes(self._supply.source.device):
                 each.empty_cache(self._supply.source.device)
-        self.owed = self._owed_when_asked = self._grown = self.in_new_slabs = 0
         usage = self._supply.usage()
+        # A source that is unavailable may not have trimmed.
+        is_unavailable = bool(self._supply.source.why_unavailable())
+        self.owed = min(self.owed, usage.idle_bytes() - usage.also_idle) if is_unavailable else 0
+        self._owed_when_asked = self._grown = self.in_new_slabs = 0
         self._total, self._left = usage.total_bytes() or 0, usage.idle_bytes()
         self._idle = self._left
 

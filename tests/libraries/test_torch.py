@@ -116,7 +116,7 @@ def set_up_an_rmm_pool():
         (lambda: (bridges.install("direct"), bridges.install()), "you chose the direct pool"),
         (lambda: bridges.install(bridges.CupyPool()), "you chose the cupy pool"),
         (lambda: (set_up_an_rmm_pool(), bridges.install()), "memory that you set up"),
-        (lambda: (bridges.install(), rmm.reinitialize(managed_memory=True)), "that you set up"),
+        (lambda: (rmm.reinitialize(managed_memory=True), bridges.install()), "that you set up"),
     ],
 )
 def test_auto_stays_with_a_source_that_the_user_chose(torch, steps, why):

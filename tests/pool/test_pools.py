@@ -161,6 +161,15 @@ def test_logging_follows_the_level_at_once(pool, caplog):
     assert caplog.messages == [f"allocate {tail}", f"free {tail}"]
 
 
+def test_a_logger_that_is_disabled_is_not_called(monkeypatch):
+    logger = logging.getLogger("bridges")
+    logger.setLevel(logging.NOTSET)
+    monkeypatch.setattr(logger, "disabled", True)  # `dictConfig` does this by default.
+    monkeypatch.setattr(logger, "debug", pytest.fail)
+    bridges.install()
+    assert allocate("cupy", 1000).size
+
+
 def test_a_device_that_does_not_exist_is_refused(pool):
     with pytest.raises(ValueError, match="device"):
         bridges.snapshot(99)

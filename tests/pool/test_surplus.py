@@ -98,7 +98,7 @@ def test_buffers_of_all_sizes_that_come_and_go_waste_little(fake):
 
 
 @pytest.mark.parametrize("order", ["import rmm; install()", "install(); import rmm"])
-def test_auto_makes_no_rmm_pool_and_adopts_the_users_whenever_it_comes(order):
+def test_auto_makes_no_rmm_pool_and_adopts_the_one_that_cudf_would_share(order):
     script(f"""
         import bridges
         from bridges import install
@@ -107,6 +107,7 @@ def test_auto_makes_no_rmm_pool_and_adopts_the_users_whenever_it_comes(order):
         kept = allocate("rmm", 300 * MIB), allocate("rmm", 1024)
         now = bridges.snapshot()
         assert (now.pool, now.source) == ("cupy", "cupy") and now.reserved_bytes < 301 * MIB
+        __import__("sys").modules["cudf"] = bridges
         rmm.reinitialize(pool_allocator=True)
         array = allocate("numba", MIB)
         assert bridges.snapshot().source == "rmm" and bridges.snapshot().libraries["rmm"].shared
@@ -127,3 +128,62 @@ def test_nor_does_it_make_one_when_the_resource_that_it_began_with_goes():
         rmm.reinitialize()
         assert allocate("rmm", MIB).size and bridges.snapshot().source == "cupy"
     """)
+
+
+def test_without_cudf_a_later_resource_is_for_rmm_alone():
+    script("""
+        import bridges, cupy, pytest, rmm, torch
+        from tests.support import MIB, allocate
+        bridges.install()
+        with pytest.warns(RuntimeWarning, match="rmm is not on the shared pool"):
+            rmm.reinitialize(pool_allocator=True)
+        allocate("cupy", 1200 * MIB)
+        cupy.get_default_memory_pool().free_all_blocks()
+        allocate("torch", 1200 * MIB)
+    """)
+
+
+@pytest.mark.parametrize("library", ["numba", "rmm"])
+@pytest.mark.parametrize("has_fraction", [False, True])
+def test_a_training_loop_keeps_pytorchs_cache(library, has_fraction):
+    script(f"""
+        import types, bridges, rmm, torch
+        from bridges._pool import surplus
+        from tests.support import MIB, allocate
+        surplus.time = types.SimpleNamespace(monotonic=float)  # The loop is quick.
+        bridges.install()
+        {has_fraction} and torch.cuda.set_per_process_memory_fraction(0.7)
+        count, nbytes = (20, 500 * MIB) if {has_fraction} else (42, 20 * MIB)
+        for step in range(20):
+            before = torch._C.caches[0].growths
+            tensors = [allocate("torch", 46 * MIB) for _ in range(count)]
+            array = allocate({library!r}, nbytes)
+            del tensors, array
+            assert step < 10 or torch._C.caches[0].growths == before
+    """)
+
+
+def test_stranded_memory_that_cannot_go_back_is_not_asked_about_again():
+    script("""
+        import bridges, cupy, torch
+        from tests.support import MIB, allocate
+        allocate("cupy", 300 * MIB)
+        pins_the_slab = allocate("cupy", MIB)
+        bridges.install().snapshot()
+        torch.cuda.init()
+        allocate("numba", 20 * MIB)
+        fake.calls.clear()
+        for _ in range(50):
+            allocate("numba", 20 * MIB)
+        assert fake.calls["cuThreadExchangeStreamCaptureMode"] and not fake.calls["cuMemFree"]
+    """)
+
+
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_a_card_that_has_more_than_it_says_is_not_taken_at_its_word(fake, monkeypatch, name):
+    bridges.install(name)
+    kept = allocate("cupy", 1200 * MIB)
+    with pytest.raises(MemoryError):
+        allocate("cupy", kept.size)
+    monkeypatch.setattr(fake.cards[0], "free_bytes", lambda: 10 * MIB)
+    assert allocate("cupy", 300 * MIB).size

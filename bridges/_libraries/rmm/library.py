@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 import warnings
 import weakref
@@ -18,6 +19,7 @@ from bridges._base.sizes import pretty
 from bridges._cuda import api, presence
 from bridges._libraries import patches
 from bridges._libraries.by_address import ByAddress
+from bridges._libraries.cudf import REPLACE_ALLOCATORS_ON_IMPORT
 from bridges._libraries.rmm import source
 from bridges._libraries.rmm.resources import (
     attached,
@@ -29,6 +31,7 @@ from bridges._libraries.rmm.resources import (
 )
 from bridges._pool.allocate import make_room
 from bridges._pool.device import DevicePool
+from bridges._pool.installed import installed
 from bridges._pool.library import Claim, Library, outside, through_us
 from bridges._pool.options import SourceKind
 from bridges._pool.settings import follow_terms
@@ -103,8 +106,14 @@ class RmmLibrary(Library):
         return self.ours.get(device) in upstream
 
     def offer(self, pool: PoolState) -> SourceKind | None:
-        """Only a resource of the user's is offered. A pool of RMM's doubles and never shrinks."""
-        return self._adopting if self._adopting.is_users() else None
+        """Only a resource of the user's is offered. A pool of RMM's doubles and never shrinks.
+
+        One that is set after `install()` is for RMM alone, unless cuDF would have put CuPy and
+        Numba on it.
+        """
+        is_for_all = any(name in sys.modules for name in REPLACE_ALLOCATORS_ON_IMPORT)
+        is_wanted = is_for_all or pool.name == "rmm" or pool is not installed.pool
+        return self._adopting if is_wanted and self._adopting.is_users() else None
 
     def empty_cache(self, device: int) -> int:
         self._drop_empty_resources()

@@ -41,7 +41,7 @@ class Calls:
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.fraction = getattr(torch._C, "_cuda_getMemoryFraction", None)
         self.switch_cache = getattr(torch._C, "_cuda_cudaCachingAllocator_enable", None)
-        self.is_caching: bool | None = None  # PyTorch cannot be asked, so our next block tells.
+        self.is_caching: bool | None = None  # Our next block tells, in every version.
         self.minds_refusals = False  # An observer, or a pool for emergencies, would notice one.
         self.get_mark = getattr(torch._C, "_cuda_getMemoryMetadata", str)
         self.set_mark = getattr(torch._C, "_cuda_setMemoryMetadata", str)
@@ -184,9 +184,10 @@ class TorchSource(SlabSource):
 
     def _would_refuse(self, nbytes: int, free_list: int) -> bool:
         """PyTorch would tell the user's observers, or take from a pool that is kept for tensors."""
-        if self.is_expandable or self._streams.gpu.free_bytes() >= _slab_for(nbytes):
+        gpu, slab_bytes = self._streams.gpu, _slab_for(nbytes)
+        if self.is_expandable or gpu.free_bytes() >= slab_bytes + _USUAL_SLAB:
             return False
-        return not self._slabs_with_room(nbytes, free_list)
+        return not (self._slabs_with_room(nbytes, free_list) or gpu.can_supply(slab_bytes))
 
     def _slabs_with_room(self, nbytes: int, free_list: int) -> list[int]:
         """The size of each slab in that list from which PyTorch could cut such a block."""
