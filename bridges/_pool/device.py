@@ -210,6 +210,11 @@ class DevicePool(Guarded):
         except BaseException as error:
             absorb(error)
 
+    def look_at_surplus(self) -> None:
+        """The source could not give back for a while, and now it can."""
+        self._due_for, self._has_much_owed = "numba", True
+        self.catch_up()
+
     def _submit_work(self, work: Callable[[], None]) -> None:
         self.submit(functools.partial(self._do_if_allowed, work))
 

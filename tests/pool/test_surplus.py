@@ -187,3 +187,13 @@ def test_a_card_that_has_more_than_it_says_is_not_taken_at_its_word(fake, monkey
         allocate("cupy", kept.size)
     monkeypatch.setattr(fake.cards[0], "free_bytes", lambda: 10 * MIB)
     assert allocate("cupy", 300 * MIB).size
+
+
+def test_what_is_dropped_inside_a_private_pool_of_pytorchs_goes_back_afterwards():
+    import torch
+
+    bridges.install()
+    array = allocate("numba", 1200 * MIB)
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        del array
+    assert reserved() == 0

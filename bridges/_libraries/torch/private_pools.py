@@ -10,7 +10,9 @@ from typing import Any
 from bridges._arrays.routing import private_slabs, under_way
 from bridges._cuda import api
 from bridges._libraries import patches
+from bridges._pool.device import device_pools
 from bridges._pool.pauses import let_others_finish
+from bridges._pool.turns import NUMBAS_SHARE
 
 _BEGIN, _END = "_cuda_beginAllocate", "_cuda_endAllocateToPool"
 
@@ -76,3 +78,6 @@ def _end(routing: tuple[int, object]) -> None:
     private_slabs.cache_clear()
     with contextlib.suppress(ValueError):
         under_way.remove(routing)
+    for pool in () if under_way else device_pools:
+        if pool.surplus.owed > pool.card_bytes // NUMBAS_SHARE:
+            pool.look_at_surplus()
