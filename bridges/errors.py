@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import sys
 from typing import Any
@@ -61,18 +62,36 @@ _LIBRARY_ERRORS = {
 }
 
 
+class _MadeAtRunTime(type):
+    """Such a class cannot be pickled by name. PyTorch's workers send the class of an error."""
+
+    _library: str
+
+
 def out_of_memory(library: str, message: str) -> OutOfMemoryError:
     """Make the error that `library`'s users already catch, if this process has that library."""
-    module_name, class_name = _LIBRARY_ERRORS.get(library, ("", ""))
-    module = sys.modules.get(module_name)
-    theirs = getattr(module, class_name, None)
-    error = (_also(theirs) if theirs else OutOfMemoryError)(message)
+    error = _class_for(library)(message)
     error._library = library
-    if module and class_name == "CudaAPIError":
-        vars(error).update(code=module.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY, msg=message)
     return error
 
 
+def _class_for(library: str) -> type[OutOfMemoryError]:
+    module_name, class_name = _LIBRARY_ERRORS.get(library, ("", ""))
+    theirs = getattr(sys.modules.get(module_name), class_name, None)
+    return _also(theirs, library) if theirs else OutOfMemoryError
+
+
 @functools.cache
-def _also(theirs: type) -> type[OutOfMemoryError]:
-    return type("OutOfMemoryError", (OutOfMemoryError, theirs), {"__module__": __name__})
+def _also(theirs: type, library: str) -> Any:
+    members: dict[str, Any] = {"__module__": __name__, "_library": library}
+    if theirs.__name__ == "CudaAPIError":
+        results = sys.modules[_LIBRARY_ERRORS[library][0]].binding.CUresult
+        members.update(code=results.CUDA_ERROR_OUT_OF_MEMORY, msg=functools.cached_property(str))
+    return _MadeAtRunTime("OutOfMemoryError", (OutOfMemoryError, theirs), members)
+
+
+def _reduce_class(kind: _MadeAtRunTime) -> Any:
+    return _class_for, (kind._library,)
+
+
+copyreg.pickle(_MadeAtRunTime, _reduce_class)

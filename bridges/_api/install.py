@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
 import threading
 import warnings
 from collections.abc import Iterable
@@ -112,6 +113,13 @@ def checked_options(
     """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
     if not isinstance(pool, Pool):
         _pool_name(pool)
+    elif type(pool)._take is Pool._take and type(pool)._source_kind is Pool._source_kind:
+        raise TypeError(
+            f"a {type(pool).__name__} has no memory to give. Override its _take method, or call "
+            "install() with no pool."
+        )
+    if isinstance(limit, numbers.Integral) and not isinstance(limit, bool) and int(limit):
+        parse_size(str(limit), "limit")  # As text, a number that may mean megabytes is refused.
     changes: dict[str, Any] = {}
     for name, size in (("limit", limit), ("hold_limit", hold_limit)):
         if size is not _UNCHANGED:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bridges._api.loaded import loaded
 from bridges._arrays import foreign, layout
+from bridges._arrays.owners import GivenOwner
 from bridges._arrays.pointers import pointer_owning
 from bridges._base import packages
 from bridges._base.sizes import address
@@ -62,8 +63,9 @@ def device_array_from_ptr(
 ) -> Any:
     """A Numba array over GPU memory that is someone else's. `nelem` is a count or a shape.
 
-    `owner` is kept alive, and `finalizer` is called once, when the array and all its views are
-    gone; neither waits for the GPU. A bare `np.datetime64` means milliseconds.
+    `finalizer` is called once, as soon as the array and all its views are gone. `owner` is kept
+    alive until then, and until the kernels that had the array have ended. A bare `np.datetime64`
+    means milliseconds.
     """
     arrays = loaded.numba()
     ptr = address(ptr, "ptr")
@@ -74,17 +76,9 @@ def device_array_from_ptr(
     span = layout.checked(nelem, dtype, strides, "C")
     stream = arrays.numba.stream(stream)
     device = foreign.checked_memory(ptr, span)
-    keeps = _Keeper(owner, ptr + span.start, span.nbytes)
+    keeps = GivenOwner(owner, ptr + span.start, span.nbytes)
     template = arrays.template(span.dtype, span.strides, "C", *span.shape)
     array = arrays.view(template, ptr, stream, device, keeps)
     if finalizer is not None:
         weakref.finalize(keeps, finalizer)
     return array
-
-
-class _Keeper:
-    """All views of one array share this. It knows the addresses they reach."""
-
-    def __init__(self, owner: object, start: int, nbytes: int) -> None:
-        self.owner = owner
-        self.start, self.end = start, start + nbytes

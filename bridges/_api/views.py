@@ -101,7 +101,7 @@ def _to_cupy(array: Any, stream: Any) -> Any:
     base, offset = (base, it.ptr - base) if span.nbytes else (0, 0)
     memory = _loaded.cupy_unowned(base, offset + span.start + span.nbytes, keeps, device)
     memory = _loaded.cupy_pointer(memory, offset)
-    return _loaded.cupy_array(span.shape, span.dtype, memory, span.strides)
+    return _loaded.cupy_array(span.shape, it.dtype, memory, span.strides)
 
 
 def to_torch(array: Any, *, stream: Any = None) -> Any:

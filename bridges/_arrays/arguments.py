@@ -121,6 +121,8 @@ class Arguments:
             work.tensors.append(pointer.keeps)
         elif (block := bounds.block_around(pointer.ptr)) is not None:
             work.blocks.append(block)
+        elif isinstance(given := pointer.keeps, owners.GivenOwner) and given.owner is not None:
+            self._add_range(work, given.owner, given.start, given.end - given.start, True)
 
     def _add_range(self, work: Work, array: Any, start: Any, nbytes: int, may_record: bool) -> None:
         if not (start and nbytes):

@@ -10,7 +10,7 @@ cdef class Template:
 
 
 cdef class Arrays:
-    cdef readonly object numba, library, array_class, view_class, pointer_class, template
+    cdef readonly object numba, library, array_class, view_class, pointer_class, _cached
     cdef readonly dict seen
     cdef readonly bint fast
 

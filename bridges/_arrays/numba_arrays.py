@@ -21,6 +21,7 @@ from bridges._arrays.view_class import read_only_type, view_class
 _MOST_LAYOUTS = 4096
 # Arrays of one template share their `_dummy`. Under this name it has their type for kernels.
 _KNOWN_TYPE = "_bridges_known_type"
+_RECORD = np.dtypes.VoidDType
 _new = object.__new__
 
 
@@ -46,11 +47,17 @@ class Arrays:
         # This is for keys whose types are known to be right, and is quicker than `template`.
         self.seen: dict[tuple[Any, ...], Template] = {}
         # The lengths are separate arguments so that 2.0 does not find the entry for 2.
-        self.template = functools.lru_cache(_MOST_LAYOUTS, typed=True)(self._template)
+        self._cached = functools.lru_cache(_MOST_LAYOUTS, typed=True)(self._template)
         self.fast = True
         if not self._matches_constructor():
             self.fast = False
-            self.template.cache_clear()
+            self._cached.cache_clear()
+
+    def template(self, dtype: Any, strides: Any, order: Any, *shape: Any) -> Template:
+        """Record dtypes are not cached, because an aligned one can equal one that is not."""
+        make = self._template if type(dtype) is _RECORD else self._cached
+        found: Template = make(dtype, strides, order, *shape)
+        return found
 
     def view(self, template: Template, ptr: int, stream: Any, device: int, keeps: object) -> Any:
         """An array over memory on `device` that `keeps` keeps alive."""
@@ -95,7 +102,8 @@ class Arrays:
     def _remember(self, key: tuple[Any, ...], template: Template) -> Template:
         if len(self.seen) >= _MOST_LAYOUTS:
             self.seen.clear()
-        self.seen[key] = template
+        if type(template.dtype) is not _RECORD:
+            self.seen[key] = template
         return template
 
     def _make(self, kind: Any, template: Template, pointer: Any, stream: Any) -> Any:

@@ -26,6 +26,14 @@ class Borrowed(Pointer):
     viewed: Any
 
 
+class GivenOwner:
+    """All views of one array from `device_array_from_ptr` share this. It knows what they reach."""
+
+    def __init__(self, owner: object, start: int, nbytes: int) -> None:
+        self.owner = owner
+        self.start, self.end = start, start + nbytes
+
+
 def keep(array: Any, start: int, nbytes: int, capsule: object = None) -> Any:
     """What a view of `nbytes` from `start` must keep: the Owner of a block, or a Borrowed."""
     return keep_root(root_of(array, start, nbytes), start, nbytes, (array, capsule), False)

@@ -30,7 +30,8 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
         pointer = array.gpu_data
         keeps = getattr(pointer, "keeps", None) if type(array) is DeviceNDArray else None
         device = pointer.context.device.id
-        view = arrays.view(template, ptr, stream or array.stream, device, keeps or pointer)
+        keeps = pointer if keeps is None else keeps  # A tensor has no truth value.
+        view = arrays.view(template, ptr, stream or array.stream, device, keeps)
         return arrays.read_only(view) if getattr(array, "_is_read_only", False) else view
 
     def adopt(parent: Any, array: Any) -> Any:

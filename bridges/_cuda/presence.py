@@ -46,10 +46,11 @@ def _some_gpu_is_visible() -> bool:
     count = _usable_gpus()
     if re.fullmatch(r"[0-9]+", first):
         return int(first) < count
-    if count and re.fullmatch(r"GPU-[0-9a-f-]{36}", first):
+    if count and re.fullmatch(r"GPU-[0-9a-f-]+", first):  # The start of a UUID is enough.
         with contextlib.suppress(OSError):
-            return any(first in path.read_text() for path in GPU_DESCRIPTIONS.glob("*/information"))
-    return False
+            descriptions = [path.read_text() for path in GPU_DESCRIPTIONS.glob("*/information")]
+            return not descriptions or any(first in each for each in descriptions)
+    return bool(count) and first.startswith("MIG-")
 
 
 def _parent_had_started_cuda() -> bool:

@@ -181,7 +181,9 @@ def _attach_all(
     new.choose_source()
     for name in LIBRARIES:
         if library := registry.get(name):
-            must = (named and names is not None) or (strict and not library.optional)
+            must = (named and names is not None) or (
+                strict and new.is_named and not library.optional
+            )
             _join(library, new, must=must)
 
 

@@ -97,7 +97,7 @@ def test_varied_shapes_fill_no_cache_without_bound(cuda):
     for length in range(6000):
         bridges.device_array((length, 0))
     assert numbas().currsize == before
-    assert loaded.arrays.template.cache_info().currsize <= 4096
+    assert loaded.arrays._cached.cache_info().currsize <= 4096
 
 
 def test_a_numba_with_other_private_parts_gets_the_public_constructor(cuda, monkeypatch):

@@ -104,8 +104,7 @@ class Constructors:
             template = self._arrays.template_for_new(shape, dtype, strides, order)
         except _BAD_ARGUMENTS:
             return None
-        # Record dtypes that Numba tells apart can be equal as keys of our templates.
-        if not (template.nbytes and template.is_forwards) or template.dtype.kind == "V":
+        if not (template.nbytes and template.is_forwards):
             return None
         manager = self._contexts.current()[0].memory_manager
         if not isinstance(manager, NumbaManager):
