@@ -154,11 +154,11 @@ def _choose(name: str) -> Pool:
         return current
     if name != "auto":
         return POOLS[name]()
-    plain = CupyPool() if LIBRARIES["cupy"].installed() else DriverPool()
-    if "rmm" not in registry or registry["rmm"].offer(state_of(plain)) is None:
-        return plain
+    usual = CupyPool() if LIBRARIES["cupy"].installed() else DriverPool()
+    if "rmm" not in registry or registry["rmm"].offer(state_of(usual)) is None:
+        return usual
     adopting = RmmPool()
-    state_of(adopting).home = state_of(plain).home  # That serves if the user's resource goes.
+    state_of(adopting).home = state_of(usual).home  # That serves if the user's resource goes.
     return adopting
 
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 from bridges._pool.fences import Fence
 from bridges._pool.held import MOST_READY, WAIT_BLOCKS, Held
 from bridges._pool.ready import by_age
-from bridges._pool.source import Region
+from bridges._pool.source import LARGE_BYTES, Region
 from bridges._pool.streams import BRIEFLY
 from bridges._pool.waiting import Lines
 
 MOST_GUESSED = 512
-_LARGE = 128 << 20  # Past the hold limit, the free of such a block does not wait for Numba's turn.
 _FOR_A_KERNEL = 0.1  # Seconds. A kernel that is known to use a block is worth more than a guess.
 
 
@@ -30,8 +29,8 @@ def wait_as_numba_would(held: Held, is_turn: bool) -> bool:
                     fence.wait()
         return True
     fences: list[Fence] = []
-    if awaited.nbytes >= held.limit:
-        if any([region.size >= min(held.limit, _LARGE) for region in awaited.newest()]):
+    if awaited.nbytes >= held.limit:  # The free of a large block does not wait for Numba's turn.
+        if any([region.size >= min(held.limit, LARGE_BYTES) for region in awaited.newest()]):
             for region in _all_but_the_newest(awaited, held.limit // 2, MOST_READY):
                 fences += region.fences or ()
     is_batch = is_turn and len(awaited.by_key.get(streams.every, ())) >= WAIT_BLOCKS

@@ -128,6 +128,16 @@ switching = threading.RLock()
 registry: dict[str, Library] = {}
 
 
+def idle_in_libraries(device: int) -> int:
+    return sum([library.idle_bytes(device) for library in tuple(registry.values())])
+
+
+def give_back_idle_in_libraries(device: int) -> None:
+    for library in tuple(registry.values()):
+        if library.idle_bytes(device):
+            library.empty_cache(device)
+
+
 def statuses(pool: PoolState, device: int) -> dict[str, LibraryRecord]:
     records = {name: outside(NOT_IMPORTED) for name in LIBRARIES}
     for name, library in tuple(registry.items()):

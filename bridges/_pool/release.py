@@ -10,7 +10,7 @@ import time
 from bridges._cuda import api
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
-from bridges._pool.library import registry
+from bridges._pool.library import give_back_idle_in_libraries
 from bridges._pool.state import PoolState
 
 _LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
@@ -93,9 +93,7 @@ def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
         return
     for pool in pools:
         pool.trim()
-        for library in tuple(registry.values()):
-            if library.idle_bytes(pool.device):
-                pool.call_held(library.empty_cache, pool.device)
+        pool.call_held(give_back_idle_in_libraries, pool.device)
     watch.activity = [*map(_activity, pools)]
     watch.left_after_release = [*map(_left, pools)]
 

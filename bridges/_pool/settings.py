@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from bridges._base.sizes import MIB, in_bytes
+from bridges._base.sizes import in_bytes
 from bridges._pool.device import DevicePool
-from bridges._pool.source import Terms
-
-_LARGE_BYTES = 128 * MIB
+from bridges._pool.source import LARGE_BYTES, Terms
 
 
 def configure(pool: DevicePool) -> None:
@@ -24,7 +22,7 @@ def configure(pool: DevicePool) -> None:
         pool.drain()
     elif pool.index.regions:
         pool.call_held(pool.held.poll, None)
-    large_bytes = min(_LARGE_BYTES, pool.card_bytes // 256, (limit or pool.card_bytes) // 64)
+    large_bytes = min(LARGE_BYTES, pool.card_bytes // 256, (limit or pool.card_bytes) // 64)
     pool.surplus.large = large_bytes
     follow_terms(pool, Terms(limit, options.stream_safe, large_bytes, options.is_resting))
     if is_new_limit:

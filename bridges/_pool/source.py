@@ -10,6 +10,7 @@ from bridges._pool.fences import Fence, KnownStream
 # How far the address of a block may have gone: only to the launches and copies of Numba's that we
 # see; also to the streams that are current in CuPy; or to any stream at all.
 SEEN, CURRENT, ANYWHERE = 0, 1, 2
+LARGE_BYTES = 128 << 20  # On a small card or under a low limit, the terms have a lower figure.
 FLAG_BYTES = 4096  # A block this small may be a flag by which one kernel waits for another.
 
 

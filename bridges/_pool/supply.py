@@ -123,10 +123,7 @@ class Supply:
         return True
 
     def trim(self, spares_others_cache: bool = False) -> None:
-        """A source that is unavailable may have nothing idle but its own library's cache."""
-        usage = self.source.usage()
-        is_all_theirs = self.source.why_unavailable() and usage.idle_bytes() == usage.also_idle
-        if not (spares_others_cache and is_all_theirs):
+        if not (spares_others_cache and self._has_only_others_cache()):
             self.source.trim()
         if self.standby is not None:
             self.standby.trim()
@@ -204,6 +201,13 @@ class Supply:
         assert self.standby is not None
         self.standby.reusable = True
         return self.standby
+
+    def _has_only_others_cache(self) -> bool:
+        """A source that is unavailable may have nothing idle but its own library's cache."""
+        if not self.source.why_unavailable():
+            return False
+        usage = self.source.usage()
+        return usage.idle_bytes() == usage.also_idle
 
     def _is_supplying(self, source: Source) -> bool:
         if source is not self.standby:

@@ -11,7 +11,7 @@ from collections import deque
 
 from bridges._base.sizes import GIB
 from bridges._pool.held import Held
-from bridges._pool.library import Library, registry
+from bridges._pool.library import give_back_idle_in_libraries, idle_in_libraries
 from bridges._pool.source import Region
 from bridges._pool.supply import Supply
 from bridges._pool.turns import NUMBAS_SHARE
@@ -63,7 +63,7 @@ class Surplus:
         """This is asked before a large request, and when smaller ones have met many new slabs."""
         source, usage = self._supply.present(), self._supply.usage()
         total, least = usage.total_bytes() or 0, max(self.large, self._slack_now())
-        idle = usage.idle_bytes() + sum([each.idle_bytes(source.device) for each in _libraries()])
+        idle = usage.idle_bytes() + idle_in_libraries(source.device)
         grown = self._grown + max(0, min(self.in_new_slabs, total - self._total, self._idle))
         self._grown, self._total, self._idle, self.in_new_slabs = min(grown, idle), total, idle, 0
         if idle < max(least, self._worth_a_wait(library)):
@@ -113,9 +113,7 @@ class Surplus:
         self._held.poll(None)
         self._held.give_ready(False)
         self._supply.trim(spares_others_cache=True)
-        for each in _libraries():
-            if each.idle_bytes(self._supply.source.device):
-                each.empty_cache(self._supply.source.device)
+        give_back_idle_in_libraries(self._supply.source.device)
         usage = self._supply.usage()
         # A source that is unavailable may not have trimmed.
         is_unavailable = bool(self._supply.source.why_unavailable())
@@ -156,7 +154,3 @@ class Surplus:
     def _slack_now(self) -> float:
         """It halves with every second."""
         return float(self._slack * 0.5 ** (time.monotonic() - self._gave_at))
-
-
-def _libraries() -> list[Library]:
-    return list(registry.values())
