@@ -13,6 +13,7 @@ cdef class Surplus:
     cdef Held _held
     cdef Supply _supply
     cdef Streams _streams
+    cdef long long _total_left
     cdef public long long large, owed, in_new_slabs
     cdef long long _owed_when_asked
     cdef object _card_bytes, _for_keepers, _grown, _left, _left_elsewhere, _total, _idle, _slack, _gave_at, _reasons

@@ -41,6 +41,7 @@ class Surplus:
         self._grown = 0  # By how much the sources have grown beside idle memory.
         # What was idle after the last give-back, in slabs that are partly used.
         self._left = self._left_elsewhere = 0
+        self._total_left = 0  # All that the sources had then.
         self._slack, self._gave_at = 0.0, 0.0
         self._reasons: deque[int] = deque(maxlen=_LONGEST_LOOP)  # The size behind each give-back.
 
@@ -119,8 +120,8 @@ class Surplus:
         is_unavailable = bool(self._supply.source.why_unavailable())
         self.owed = min(self.owed, usage.idle_bytes() - usage.also_idle) if is_unavailable else 0
         self._owed_when_asked = self._grown = self.in_new_slabs = 0
-        self._total, self._left = usage.total_bytes() or 0, usage.idle_bytes()
-        self._idle = self._left
+        self._total = self._total_left = usage.total_bytes() or 0
+        self._idle = self._left = usage.idle_bytes()
 
     def begin_again(self) -> None:
         """The user has trimmed, so growing again is no sign of a loop."""
@@ -140,12 +141,13 @@ class Surplus:
     def _may_give_back(self, reason: int, is_mostly_owed: bool) -> bool:
         """A loop could give back at every turn, and would then spend its time in the driver.
 
-        So a give-back raises the saving that the next must bring, if it repeats an earlier one or
-        frees more than the libraries alone would have.
+        So a give-back raises the saving that the next must bring, if the source has grown only to
+        repeat an earlier one, or if it frees more than the libraries alone would have.
         """
         if not self._streams.become_idle(True):
             return False
-        if reason in self._reasons or not is_mostly_owed:
+        has_grown = (self._supply.usage().total_bytes() or 0) > self._total_left
+        if (has_grown and reason in self._reasons) or not is_mostly_owed:
             self._slack = max(self.large, 2 * self._slack_now())
             self._gave_at = time.monotonic()
         self._reasons.append(reason)

@@ -69,6 +69,11 @@ def fake_numba(driver, module):
     module.driver.is_initialized, module.driver.initialization_error = False, None
 
 
+class PlanCache(list):
+    def clear(self):
+        gc.collect()
+
+
 def fake_cupy(driver, cupy):
     import cuda.bindings.driver
 
@@ -179,7 +184,7 @@ def fake_cupy(driver, cupy):
     cuda.get_current_stream = current_stream
     cuda.MemoryPool, cuda.malloc_managed = MemoryPool, malloc_managed
     kernels.fake_exports(driver, cupy)
-    cupy.fft.config.get_plan_cache = dict
+    cupy.fft.config.get_plan_cache = PlanCache
     cupy._default_memory_pool = MemoryPool()
     cuda.set_allocator(cupy._default_memory_pool.malloc)
 

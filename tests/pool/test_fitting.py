@@ -33,8 +33,9 @@ def test_any_library_can_take_60_percent_of_the_card_after_any_other():
         """
         import itertools
         from tests.fitting import FIVE, in_turn, play
-        # JAX cannot ask us, and without us too PyTorch and CuPy keep what they have freed.
-        pairs = set(itertools.permutations(FIVE, 2)) - {("torch", "jax"), ("cupy", "jax")}
+        # JAX and PyTorch cannot ask us. Without us too, the first of these keeps what it has freed.
+        cannot_fit = {("torch", "jax"), ("cupy", "jax"), ("jax", "torch")}
+        pairs = set(itertools.permutations(FIVE, 2)) - cannot_fit
         for first in FIVE:
             for libraries in [[first, then] for then in FIVE if (first, then) in pairs]:
                 steps = in_turn(libraries, 12)

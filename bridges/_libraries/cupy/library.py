@@ -196,7 +196,8 @@ def _clear_fft_plans() -> None:
         # Destroying a plan lets other threads run, so none is destroyed until the cache is whole
         # again. A plan that a thread is using lives on through that thread's reference.
         plans = [node.plan for _, node in cache]
-        cache.clear()
+        if plans:  # Clearing also collects all garbage, which is slow.
+            cache.clear()
         del plans
 
 

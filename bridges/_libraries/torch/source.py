@@ -148,7 +148,7 @@ class TorchSource(SlabSource):
 
     def surely_fits(self, nbytes: int, limit: int) -> bool:
         """Reading PyTorch's figures takes ten times as long as its allocation."""
-        return max(self.taken_bytes + nbytes + self.granularity, self._most_taken) <= limit
+        return self._most_taken + nbytes + self.granularity <= limit
 
     def store(self) -> object:
         return STORE

@@ -7,6 +7,7 @@ class _Array:
         self._ptr = self._device.take(nbytes)
 
     def block_until_ready(self):
+        self._device.wait()
         return self
 
     def __del__(self):

@@ -34,8 +34,12 @@ class Device:
         self._in_use -= nbytes
         if self._slabs is not None:
             return self._slabs.give(ptr)
-        driver.cuMemFreeAsync(ptr, _STREAM)
-        return driver.pools[0].trim(driver.thresholds[1])  # The driver does so at the next wait.
+        return driver.cuMemFreeAsync(ptr, _STREAM)
+
+    def wait(self):
+        """Only at a wait does the driver give back what is past its pool's threshold."""
+        if self._slabs is None:
+            driver.pools[0].trim(driver.thresholds[1])
 
     def memory_stats(self):
         limit = 0 if self._slabs is None else self._limit
