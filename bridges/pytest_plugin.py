@@ -1,26 +1,30 @@
-"""Two fixtures that find leaks, and a mark that limits a test's peak.
+"""Two fixtures that find leaks, a mark that allows some, and a mark that limits a test's peak.
 
 Every pytest in the environment loads this module. So it asks nothing new of pytest, and until a
-test uses one of the three, nothing else of ours is imported.
+test uses one of the four, nothing else of ours is imported.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import pytest
 
 __all__ = ["no_gpu_leaks", "no_tensor_leaks"]
 
-_MARK = "limit_gpu_memory"
+_PEAK, _LEAKS = "limit_gpu_memory", "limit_gpu_leaks"
 _running: weakref.WeakSet[pytest.Item] = weakref.WeakSet()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     summary = 'fail the test if what it allocates on the GPU peaks above a size such as "2 GB"'
-    config.addinivalue_line("markers", f"{_MARK}(size): {summary}")
+    config.addinivalue_line("markers", f"{_PEAK}(size): {summary}")
+    summary = "fail the test if any one line leaves more GPU memory allocated than this size"
+    config.addinivalue_line("markers", f"{_LEAKS}(size, filter_fn=None): {summary}")
 
 
 @pytest.fixture
@@ -44,14 +48,16 @@ def no_tensor_leaks(no_gpu_leaks: None) -> None:
 # This is around the call, and not in a teardown, so that the result is a failure and not an error.
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    fixtures, mark = getattr(item, "fixturenames", ()), item.get_closest_marker(_MARK)
+    fixtures = getattr(item, "fixturenames", ())
+    leaks, peak = item.get_closest_marker(_LEAKS), item.get_closest_marker(_PEAK)
     with contextlib.ExitStack() as checks:
-        if "no_gpu_leaks" in fixtures:
-            checks.enter_context(_without_leaks("no_tensor_leaks" in fixtures))
+        if leaks is not None or "no_gpu_leaks" in fixtures:
+            with_tensors = "no_tensor_leaks" in fixtures
+            checks.enter_context(_checking(leaks, functools.partial(_leak_check, with_tensors)))
         else:
             _running.add(item)
-        if mark is not None:
-            checks.enter_context(_within_limit(mark))
+        if peak is not None:
+            checks.enter_context(_checking(peak, _peak_check))
         return (yield)
 
 
@@ -70,27 +76,35 @@ def _a_pool() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_leaks(with_tensors: bool) -> Iterator[None]:
-    from bridges._inspect.leaks import LeakCheck
-
-    with LeakCheck(with_tensors) as check:
-        yield
-    if check.report:
-        pytest.fail(check.report, pytrace=False)
-
-
-@contextlib.contextmanager
-def _within_limit(mark: pytest.Mark) -> Iterator[None]:
-    from bridges._api.peak_check import PeakCheck
-
-    given = [*mark.args, *mark.kwargs.values()]
+def _checking(mark: pytest.Mark | None, make_check: Callable[..., Any]) -> Iterator[None]:
+    """`make_check` takes the arguments of the mark."""
     try:
-        if len(given) != 1:
-            raise TypeError(f'{_MARK} takes one size, as in {_MARK}("2 GB")')
-        check = PeakCheck(given[0])
+        check = make_check(0) if mark is None else make_check(*mark.args, **mark.kwargs)
     except (TypeError, ValueError) as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     with _a_pool(), check:
         yield
     if check.report:
         pytest.fail(check.report, pytrace=False)
+
+
+def _leak_check(with_tensors: bool, *given: Any, filter_fn: Any = None, **named: Any) -> Any:
+    from bridges._inspect.leaks import LeakCheck
+
+    if not (filter_fn is None or callable(filter_fn)):
+        raise TypeError(f"the filter_fn of {_LEAKS} must be callable, not {filter_fn!r}")
+    return LeakCheck(with_tensors, _size(_LEAKS, *given, *named.values()), filter_fn or bool)
+
+
+def _peak_check(*given: Any, **named: Any) -> Any:
+    from bridges._inspect.peak_check import PeakCheck
+
+    return PeakCheck(_size(_PEAK, *given, *named.values()))
+
+
+def _size(mark: str, *given: Any) -> Any:
+    from bridges._base.sizes import parse_size
+
+    if len(given) != 1:
+        raise TypeError(f'{mark} takes one size, as in {mark}("2 GB")')
+    return parse_size(given[0], mark)

@@ -8,7 +8,7 @@ from typing import Any
 from bridges._api.loaded import loaded
 from bridges._arrays import foreign, layout, owners, tensors
 from bridges._arrays.foreign import Described
-from bridges._arrays.numba_arrays import Arrays
+from bridges._arrays.importing import view_for
 from bridges._arrays.ordering import order
 from bridges._arrays.pointers import Pointer, block_of, hand_out
 from bridges._base import packages
@@ -38,7 +38,7 @@ def _to_numba(array: Any, stream: Any) -> Any:
     if _loaded.cupy_array is None and sys.modules.get("cupy"):
         _loaded.load_cupy()
     if type(array) is not _loaded.cupy_array:
-        return _any_to_numba(arrays, array, stream)
+        return view_for(arrays, array, handle_of(stream), arrays.numba.stream(stream))
     data = array.data
     memory, device = data.mem, data.device_id
     key = array.shape, array.strides, array.dtype
@@ -48,24 +48,11 @@ def _to_numba(array: Any, stream: Any) -> Any:
         fix_last_owner(block_of(keeps))
     else:
         keeps = owners.keep(array, data.ptr + template.start, template.nbytes)
-    producer = _loaded.cupy_stream().ptr
+    producer = _loaded.cupy_stream(device).ptr
     if producer or stream is not None:
         order(producer, handle_of(stream), device, only_own_work=True)
         return arrays.view(template, data.ptr, arrays.numba.stream(stream), device, keeps)
     return arrays.view(template, data.ptr, 0, device, keeps)
-
-
-def _any_to_numba(arrays: Arrays, array: Any, stream: Any) -> Any:
-    consumer = handle_of(stream)
-    it = foreign.describe(array, consumer)
-    template = arrays.template(it.dtype, it.strides, "C", *it.shape)
-    keeps = owners.keep(array, it.ptr + template.start, template.nbytes, it.capsule)
-    device = owners.place_of(keeps)[0]
-    fix_last_owner(block_of(keeps))
-    if it.stream is not None:
-        order(it.stream, consumer, device)
-    view = arrays.view(template, it.ptr, arrays.numba.stream(stream), device, keeps)
-    return arrays.read_only(view) if it.read_only else view
 
 
 def to_cupy(array: Any, *, stream: Any = None) -> Any:
@@ -122,7 +109,7 @@ def to_torch(array: Any, *, stream: Any = None) -> Any:
     it, span = _describe_for("PyTorch", array, consumer)
     keeps = owners.keep(array, it.ptr + span.start, span.nbytes, it.capsule)
     device = owners.place_of(keeps)[0]
-    tensor = tensors.over(it.ptr, span, device, keeps)
+    tensor = tensors.over(it.ptr, span, device, keeps, owners.whole_of(keeps))
     consumer = tensors.loaded().current_stream(device)
     _order(array, it, producer, consumer, device)
     if (block := _follow_last_owner(keeps, consumer, device)) is not None:

@@ -37,7 +37,7 @@ def describe(array: Any, consumer: int | None) -> Described:
         read_only = getattr(array, "_is_read_only", False)
         return Described(ptr, array.shape, array.strides, array.dtype, stream, read_only)
     if is_cupy_array(array):  # Its DLPack would refuse datetimes and records.
-        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+        stream = sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr
         return Described(array.data.ptr, array.shape, array.strides, array.dtype, stream)
     if tensors.is_tensor(array):
         tensors.check(array)

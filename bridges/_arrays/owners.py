@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridges._arrays import foreign, routing, tensors
 from bridges._arrays.pointers import Pointer, pointer_to
@@ -18,11 +18,12 @@ _LONGEST_CHAIN = 32
 class Borrowed(Pointer):
     """What a view keeps of memory that it reaches through another library's array, `viewed`.
 
-    `base` is an address that all views of that memory share.
+    `base` is an address that all views of that memory share, and `whole` is their buffer.
     """
 
-    __slots__ = ("base", "viewed")
+    __slots__ = ("base", "viewed", "whole")
     base: int
+    whole: tensors.Whole
     viewed: Any
 
 
@@ -42,12 +43,20 @@ def keep(array: Any, start: int, nbytes: int, capsule: object = None) -> Any:
 def keep_root(root: Any, start: int, nbytes: int, viewed: object, is_capturing: bool) -> Any:
     if isinstance(root, Borrowed) or (isinstance(root, Owner) and root.block):
         return root
-    keeps, within, base, device = None, None, 0, api.current_device()
+    keeps, within, base, device, whole = None, None, 0, api.current_device(), (0, 0, 0)
     if nbytes:
-        keeps, within, base, device = _borrow(root, start, nbytes, is_capturing)
+        lender = _lender_of(root, start, nbytes)
+        keeps, within, base, device = _borrow(root, lender, start, is_capturing)
+        whole = id(_shared_by_views(root, lender)), lender.ptr, lender.nbytes
     keeper: Any = pointer_to(Borrowed, start, nbytes, device, keeps)
-    keeper.within, keeper.base, keeper.viewed = within, base, viewed
+    keeper.within, keeper.base, keeper.viewed, keeper.whole = within, base, viewed, whole
     return keeper
+
+
+def whole_of(keeper: Any) -> tensors.Whole:
+    if isinstance(keeper, Borrowed):
+        return keeper.whole
+    return id(keeper), keeper.block.ptr, keeper.block.nbytes
 
 
 def place_of(keeper: Any) -> tuple[int, int]:
@@ -102,36 +111,60 @@ def _kept_by(thing: Any) -> Any:
     return None
 
 
-def _borrow(root: Any, start: int, nbytes: int, is_capturing: bool) -> tuple[Any, Any, int, int]:
-    """Returns what to keep, the block to note streams on, the base address and the device."""
-    # We find the buffer under `root`, and the array through which the program holds it.
-    array = buffer = root
-    base, device = 0, None  # The device is set here only for plain device memory.
+class _Lender(NamedTuple):
+    """A `buffer` of `nbytes` at `ptr`, and the `array` through which the program holds it."""
+
+    array: Any
+    buffer: Any
+    ptr: int
+    nbytes: int
+    device: int | None = None  # This is given only for plain device memory.
+
+
+def _lender_of(root: Any, start: int, nbytes: int) -> _Lender:
+    """The buffer covers at least those bytes."""
+    it = _Lender(root, root, start, nbytes)
     if foreign.is_cupy_array(root):
         array, buffer = root if root.base is None else root.base, root.data.mem
-        base, nbytes = buffer.ptr, max(nbytes, buffer.size)
         device = buffer.device_id if getattr(buffer, "identity", "") == "Memory" else None
+        it = _Lender(array, buffer, buffer.ptr, buffer.size, device)
     elif tensors.is_tensor(root) or tensors.is_pinned(root):
         array, buffer = root if root._base is None else root._base, root.untyped_storage()
-        base, nbytes = buffer.data_ptr(), buffer.nbytes()
         device = root.get_device() if root.is_cuda and tensors.loaded().owns(buffer) else None
-        if root.is_cuda and routing.belongs_to_a_graph(start, is_capturing):
-            return buffer, None, base, root.get_device()
+        it = _Lender(array, buffer, buffer.data_ptr(), buffer.nbytes(), device)
     elif foreign.is_jax_array(root):
         # A second array on the same memory keeps it, and unlike DLPack lets JAX still donate it.
         alias = sys.modules["jax"].make_array_from_single_device_arrays
-        buffer = alias(root.shape, root.sharding, [root])
+        it = it._replace(buffer=alias(root.shape, root.sharding, [root]))
     elif (data := getattr(getattr(root, "_column", None), "data", None)) is not None:
         # cuDF changes a Series in place by giving it other buffers, so we keep its present one.
-        array, buffer, nbytes = data.owner, data.owner.owner, max(nbytes, data.owner.size)
+        it = _Lender(data.owner, data.owner.owner, data.owner.ptr, data.owner.size)
+    elif isinstance(root, GivenOwner):
+        it = _Lender(root, root, root.start, root.end - root.start)
     elif getattr(root, "__cuda_ndarray__", False):
-        array = buffer = root.gpu_data
-        nbytes = max(nbytes, getattr(buffer.owner, "size", 0))
+        pointer = root.gpu_data
+        owner = pointer.owner if _is_numbas_pointer(pointer.owner) else pointer
+        it = _Lender(pointer, pointer, owner.device_pointer_value, owner.size)
+    ptr = min(it.ptr, start)
+    return it._replace(ptr=ptr, nbytes=max(it.ptr + it.nbytes, start + nbytes) - ptr)
+
+
+def _shared_by_views(root: Any, it: _Lender) -> object:
+    """Each view of JAX's or Numba's memory has a buffer of its own, which keeps this one object."""
+    if foreign.is_jax_array(root):
+        return root
+    return it.buffer.owner if getattr(root, "__cuda_ndarray__", False) else it.buffer
+
+
+def _borrow(root: Any, it: _Lender, start: int, is_capturing: bool) -> tuple[Any, Any, int, int]:
+    """Returns what to keep, the block to note streams on, the base address and the device."""
+    if tensors.is_tensor(root) and routing.belongs_to_a_graph(start, is_capturing):
+        return it.buffer, None, it.ptr, root.get_device()
+    base, device = it.ptr if _has_a_buffer(root) else 0, it.device
     if device is None:
-        if (
-            block := bounds.block_around(start)
-        ) is not None:  # An RMM buffer is in one, for example.
-            return buffer, block, base or block.ptr, block.device
+        block = bounds.block_around(start)
+        if block is not None:  # An RMM buffer is in one, for example.
+            return it.buffer, block, base or block.ptr, block.device
         device = api.current_device()
         with gpus[device].current():
             where = memory.locate(start)
@@ -139,5 +172,5 @@ def _borrow(root: Any, start: int, nbytes: int, is_capturing: bool) -> tuple[Any
         base, device = (
             (base or start, device) if where is None else (base or where.start, where.device)
         )
-    loan = borrowed.borrow(array, buffer, base, nbytes, device)
+    loan = borrowed.borrow(it.array, it.buffer, base, it.nbytes, device)
     return loan, loan.block, base, device

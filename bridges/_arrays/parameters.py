@@ -129,7 +129,7 @@ class Reader:
         key = array.shape, array.strides, dtype
         found = self._layouts.get(key)
         if found is None:
-            if dtype.kind not in "biufc":
+            if dtype.kind not in "biufc" or min(array.strides, default=0) < 0:
                 return False
             found = self._learn(key, array, dtype, array.strides)
         memory = data.mem

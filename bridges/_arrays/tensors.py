@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
 import weakref
 from typing import Any
 
@@ -14,7 +13,6 @@ from bridges._arrays import routing
 from bridges._arrays.layout import Layout
 from bridges._cuda.context import Gpu
 from bridges._cuda.streams import LEGACY
-from bridges._pool.block import Owner
 from bridges._pool.fences import Fence, KnownStream
 
 _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
@@ -22,8 +20,9 @@ _NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
 # We set these attributes on a storage: what a view from `to_torch` keeps, and the stream that
 # PyTorch was last told of.
 KEEPER, _RECORDED = "_bridges_keeper", "_bridges_recorded"
-# The storage over each block that has one, by the id of the Owner that the storage keeps alive.
-_storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+Whole = tuple[int, int, int]  # A buffer that views are cut from: its id, its address and its size.
+# The storage over each buffer that has one. The storage keeps the buffer, and so its id, alive.
+_storages: weakref.WeakValueDictionary[Whole, Any] = weakref.WeakValueDictionary()
 
 
 class Follower:
@@ -148,8 +147,8 @@ def check(tensor: Any) -> None:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own to share")
 
 
-def over(ptr: int, span: Layout, device: int, keeper: object) -> Any:
-    """A tensor over memory that `keeper` keeps alive."""
+def over(ptr: int, span: Layout, device: int, keeper: object, whole: Whole) -> Any:
+    """A tensor over a part of `whole`, which `keeper` keeps alive."""
     torch, dtype = sys.modules["torch"], span.dtype
     theirs = getattr(torch, dtype.name, None)
     if not isinstance(theirs, torch.dtype):
@@ -161,25 +160,26 @@ def over(ptr: int, span: Layout, device: int, keeper: object) -> Any:
         raise ValueError("a tensor cannot have negative strides. Convert a copy of the array.")
     if ptr % dtype.itemsize or any(step % dtype.itemsize for length, step in axes if length > 1):
         raise ValueError("a tensor's elements must be aligned to their size. Convert a copy.")
-    storage = _storage_for(ptr, span.nbytes, device, keeper)
+    if (ptr - whole[1]) % dtype.itemsize:
+        whole = whole[0], ptr, span.nbytes
+    storage = _storage_for(whole, device, keeper)
     offset = (ptr - storage.data_ptr()) // dtype.itemsize
     steps = [abs(step) // dtype.itemsize for _, step in axes]
     tensor = torch.empty(0, dtype=theirs, device=storage.device)
     return tensor.set_(storage, offset, span.shape, steps)
 
 
-def _storage_for(ptr: int, nbytes: int, device: int, keeper: object) -> Any:
-    """PyTorch sees an overlap only within one storage, so all views of a block share one."""
-    block = keeper.block if isinstance(keeper, Owner) else None
-    storage = _storages.get(id(keeper))
+def _storage_for(whole: Whole, device: int, keeper: object) -> Any:
+    """PyTorch sees an overlap only within one storage, so all views of a buffer share one.
+
+    It keeps a storage's attributes for as long as any tensor has that storage, in C++ too. Its
+    public way in, the array interface, leaks host memory in every call.
+    """
+    storage = _storages.get(whole)
     if storage is None:
-        ptr, nbytes = (ptr, nbytes) if block is None else (block.ptr, block.nbytes)
-        # PyTorch reads only some dtypes from the interface, so it is given bytes.
-        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (ptr, False), "version": 2}
-        exporter = types.SimpleNamespace(__cuda_array_interface__=interface, keeper=keeper)
-        whole = sys.modules["torch"].as_tensor(exporter, device=f"cuda:{device}")
-        storage = whole.untyped_storage()
+        torch = sys.modules["torch"]
+        construct = torch._C._construct_storage_from_data_pointer
+        storage = construct(whole[1], torch.device("cuda", device), whole[2])
         setattr(storage, KEEPER, keeper)
-        if block is not None:
-            _storages[id(keeper)] = storage
+        _storages[whole] = storage
     return storage

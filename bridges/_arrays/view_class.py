@@ -7,7 +7,6 @@ This subclass works those layouts out itself, and has a flag for memory that mus
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -54,6 +53,10 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
         """An element of a read-only array of records. Its fields are read-only too."""
 
         _is_read_only = True
+
+        @property
+        def _numba_type_(self) -> Any:
+            return read_only_type(numba, super()._numba_type_)
 
         @property
         def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -146,15 +149,23 @@ def view_class(numba: NumbaPackage, arrays: Any) -> Any:
             return (adopt(self, part) for part in super().split(section, stream))
 
         def copy_to_host(self, ary: Any = None, stream: Any = 0) -> Any:
-            if ary is not None and self.alloc_size > self.nbytes:
-                # Numba would also overwrite whatever lies between the elements of `ary`.
-                devicearray.check_array_compatibility(self, ary)
-                whole = super().copy_to_host(None, stream)
-                if stream or self.stream:
-                    (stream or self.stream).synchronize()
-                ary[...] = whole.reshape(ary.shape)
-                return ary
-            return super().copy_to_host(ary, stream)
+            """Numba refuses reversed axes, and overwrites what lies between `ary`'s elements."""
+            turn = tuple([slice(None, None, -1 if step < 0 else 1) for step in self.strides])
+            is_reversed = min(self.strides, default=0) < 0
+            if not is_reversed and (ary is None or self.alloc_size <= self.nbytes):
+                return super().copy_to_host(ary, stream)
+            if ary is not None and (ary.dtype, ary.squeeze().shape) != (
+                self.dtype,
+                self.squeeze().shape,
+            ):
+                devicearray.check_array_compatibility(self, ary)  # This raises Numba's error.
+            values = self[turn].copy_to_host(None, stream)[turn]
+            if ary is None:
+                return values
+            if stream or self.stream:
+                (stream or self.stream).synchronize()
+            ary[...] = values.reshape(ary.shape)
+            return ary
 
         def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
             _refuse_if_read_only(self)
@@ -184,17 +195,9 @@ def _refuse_if_read_only(view: Any) -> None:
         raise ValueError("this is a view of a read-only array. Write to a copy of it.")
 
 
-@functools.cache
 def read_only_type(numba: NumbaPackage, writable: Any) -> Any:
-    """The type with which numba-cuda refuses to compile a kernel that writes to the array.
-
-    A signature that was written by hand, such as `float32[:]`, says nothing about writing, and so
-    goes on accepting the array.
-    """
-    if numba.name != NUMBA:
+    if numba.name != NUMBA:  # Its successor takes read-only arrays by itself, and checks nothing.
         return writable
-    read_only = writable.copy(readonly=True)
-    conversions = numba.module("typeconv.rules").default_type_manager
-    for signature in {writable, writable.copy(layout="A")}:
-        conversions.set_safe_convert(read_only, signature)
-    return read_only
+    from bridges._arrays import read_only
+
+    return read_only.type_for(writable)

@@ -8,10 +8,14 @@ raised again in the program's own code.
 from __future__ import annotations
 
 import ctypes
+import functools
 import logging
 import threading
 import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+Result = TypeVar("Result")
 _log = logging.getLogger("bridges")
 _pointer, _object = ctypes.c_void_p, ctypes.py_object
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, _object)(
@@ -35,6 +39,18 @@ class _Postponed:
 
 
 _postponed = _Postponed()
+
+
+class _RaisesWhenDropped:
+    """Its finalizer runs no Python code, in which the pending call would come too soon."""
+
+    __del__: Any = staticmethod(functools.partial(_add_pending_call, _IS_TRUE, _postponed))
+
+
+def postpone_until_return(error: BaseException) -> object:
+    """Return the result to C code in the main thread. `error` is raised once that drops it."""
+    _postponed.errors.append(error)
+    return _RaisesWhenDropped()
 
 
 def raise_later(error: BaseException) -> None:
@@ -61,6 +77,20 @@ def is_interrupt(error: BaseException) -> bool:
                 if argument is not None and argument is frame.f_back:
                     return True
     return False
+
+
+def finish_first(work: Callable[..., Result], *args: Any) -> Result:
+    """C++ would turn an interrupt into a RuntimeError, so one is raised after C++ has returned."""
+    try:
+        return work(*args)
+    except BaseException as error:
+        if not is_interrupt(error):
+            raise
+        interrupt = error
+    try:
+        return work(*args)
+    finally:
+        raise_later(interrupt)
 
 
 def absorb(error: BaseException) -> None:

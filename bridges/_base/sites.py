@@ -17,9 +17,6 @@ _NOT_THE_USERS = frozenset(
 
 NO_LINE = "a thread with no Python line"
 
-# For each instruction: its library and line, and its code, which is thereby kept alive.
-_Instructions = dict[int, tuple[tuple[str, str], object]]
-
 
 def is_users(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -27,44 +24,32 @@ def is_users(frame: FrameType) -> bool:
 
 
 class SiteFinder:
-    """Names the line of the user's that is allocating. Any thread may use it without a lock.
-
-    Looking at each frame of the stack would cost more than all the rest of tracking. So for each
-    library we first try the depth at which its last allocation found the user. An instruction that
-    has allocated from that depth before is taken as proof.
-    """
+    """Names the line of the user's that is allocating. Any thread may use it without a lock."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, int], _Instructions] = {}
-        self._guesses: dict[str, tuple[int, _Instructions]] = {}
+        # These go by the id of a code object, which is slow to hash. Each entry keeps its code.
+        self._codes: dict[int, tuple[dict[int, str] | None, object]] = {}
 
-    def find(self, library: str) -> tuple[str, str]:
-        try:
-            depth, known = self._guesses[library]
-            frame: FrameType | None = sys._getframe(depth)
-            return known[_instruction(frame)][0]
-        except (KeyError, ValueError):
-            pass
-        frame, depth = sys._getframe(0), 0
-        while frame is not None and not is_users(frame):
-            frame, depth = frame.f_back, depth + 1
-        if frame is None:
-            return library, NO_LINE
-        known = self._known.setdefault((library, depth), {})
-        self._guesses[library] = depth, known
-        if _instruction(frame) not in known:
-            line = describe(frame.f_code.co_filename, frame.f_lineno)
-            known[_instruction(frame)] = (library, line), frame.f_code
-        return known[_instruction(frame)][0]
+    def find(self) -> str:
+        frame: FrameType | None = sys._getframe(0)
+        while frame is not None:
+            known = self._codes.get(id(frame.f_code))
+            if known is None:
+                known = self._codes[id(frame.f_code)] = (
+                    {} if is_users(frame) else None,
+                    frame.f_code,
+                )
+            lines = known[0]  # A library's code has none.
+            if lines is not None:
+                if frame.f_lasti not in lines:
+                    lines[frame.f_lasti] = describe(frame.f_code.co_filename, frame.f_lineno)
+                return lines[frame.f_lasti]
+            frame = frame.f_back
+        return NO_LINE
 
 
 def users_line() -> str:
-    return SiteFinder().find("")[1]
-
-
-def _instruction(frame: Any) -> int:
-    """A code object holds its instructions, so this is one address for as long as that lives."""
-    return id(frame.f_code) + frame.f_lasti  # type: ignore[no-any-return]
+    return SiteFinder().find()
 
 
 def shell() -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections import Counter
+from typing import Any
 
 from bridges._inspect import tables
 from bridges._inspect.records import Holder
@@ -15,6 +17,8 @@ from bridges._pool.installed import installed
 from bridges._pool.library import registry
 from bridges._reports import html, text
 from bridges._reports.snapshot import grouped
+
+_IN_JAX = "(kept by JAX for a jitted function, until jax.clear_caches())"
 
 
 class Holders(list[Holder]):
@@ -30,8 +34,8 @@ class Holders(list[Holder]):
 def holders() -> Holders:
     """What keeps GPU memory alive, largest first: `name`, `nbytes`, `library` and `other_names`.
 
-    A view counts as the whole of the memory that it keeps, and shared memory counts once. cuDF's
-    objects count as the size that they report. The result holds no array.
+    A view counts as the whole of the memory that it keeps, and shared memory counts once. The
+    result holds no array.
     """
     findings = Findings()
     memories, names = findings.memories, findings.names
@@ -40,17 +44,27 @@ def holders() -> Holders:
     for beginnings in (variables, roots.outputs(), roots.stored_tracebacks(), roots.modules(False)):
         findings.search(beginnings)
     findings.search_graphs()
-    if nameless := _nameless(memories):  # Garbage and libraries are large, and seldom the answer.
-        gc.collect()
-        if _nameless(memories):
+    nameless = _nameless(memories)
+    if nameless or findings.unnamed(_listed_by_libraries()):
+        gc.collect()  # Garbage and libraries are large, and seldom the answer.
+        if _nameless(memories) or findings.unnamed(_listed_by_libraries()):
             findings.search(roots.modules(True))
+        findings.search((_IN_JAX, array) for array in findings.unnamed(_listed_by_libraries()))
         nameless = _nameless(memories)
-    found = Holders(nameless)
+    found, frames = Holders(nameless), Counter[tuple[str, ...]]()
     for key, memory in memories.items():
         first, *others = names[key]
-        found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
+        if memory.library == "cudf":  # The columns that go by the same names make one record.
+            frames[first, *others] += memory.nbytes
+        else:
+            found.append(Holder(first, memory.nbytes, memory.library, tuple(others)))
+    found += [Holder(each[0], nbytes, "cudf", each[1:]) for each, nbytes in frames.items()]
     found.sort(key=lambda holder: (-holder.nbytes, len(holder.name), holder.name))
     return found
+
+
+def _listed_by_libraries() -> list[Any]:
+    return [array for library in tuple(registry.values()) for array in library.live_arrays()]
 
 
 def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
@@ -59,7 +73,7 @@ def _nameless(named: dict[int, weighing.Memory]) -> list[Holder]:
     pool, ours = installed.pool, {block.ptr for block in blocks}
     opened = pool.opened() if pool else []
     native = sum(figures.read(each, blocks=False).native_bytes or 0 for each in opened)
-    # cuDF's frames and native buffers do not say which memory is theirs, only how much.
+    # What these allocate natively is known only as one total.
     natives = ["cudf", "rmm"] + [name for name, library in registry.items() if library.is_native]
     # So too for CuPy's arrays from before `install()`, where its own pool is a source.
     natives += {source.name for each in opened for source in each.supply.sources()} & {"cupy"}

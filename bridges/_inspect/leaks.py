@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import gc
 import sys
+from collections.abc import Callable
 
 from bridges._arrays import numbas
+from bridges._base.sizes import Share, in_bytes
 from bridges._cuda import api
 from bridges._inspect import tables
 from bridges._inspect.holders import holders
@@ -18,6 +20,7 @@ from bridges._pool.installed import installed
 from bridges._pool.library import registry, statuses
 from bridges._pool.recovery import drain_all, empty_caches
 from bridges._reports import text
+from bridges._reports.snapshot import NATIVE, Group
 
 
 def departed() -> list[str]:
@@ -36,12 +39,17 @@ def _addresses_of_tensors() -> set[int]:
 
 
 class LeakCheck:
-    """After its block has ended without an error, `report` describes the leaks, or is empty."""
+    """After its block has ended without an error, `report` describes the leaks, or is empty.
+
+    What one line leaves is a leak if it is over the size `allowed`, and `filter_fn` says so of it.
+    """
 
     report = ""
 
-    def __init__(self, with_tensors: bool) -> None:
-        self._with_tensors = with_tensors
+    def __init__(
+        self, with_tensors: bool, allowed: int | Share, filter_fn: Callable[[Group], object]
+    ) -> None:
+        self._with_tensors, self._allowed, self._filter_fn = with_tensors, allowed, filter_fn
 
     def __enter__(self) -> LeakCheck:
         self._tracker = Tracker(with_tensors=self._with_tensors).__enter__()
@@ -69,7 +77,19 @@ class LeakCheck:
         for array in (array for numba in numbas.imported() for array in heap.counters(numba)):
             self._tracker._ignore(getattr(array.gpu_data, "block", None))
         trace = self._tracker._trace()
-        if any(library.is_native for library in registry.values()):
-            trace = dataclasses.replace(trace, native_growth=0)  # They keep workspaces for good.
+        native = Group("native", NATIVE, trace.native_growth, 0)
+        # PyTorch and JAX keep workspaces for good, and natively those cannot be told from leaks.
+        has_workspaces = any(library.is_native for library in registry.values())
+        trace = dataclasses.replace(
+            trace,
+            survivors=tuple(filter(self._is_leak, trace.survivors)),
+            native_growth=native.nbytes if not has_workspaces and self._is_leak(native) else 0,
+        )
         in_kernels = trace.nrt is not None and trace.nrt.leaked > 0
         return trace if trace.survivors or trace.native_growth or in_kernels else None
+
+    def _is_leak(self, left: Group) -> bool:
+        if left.nbytes <= 0:
+            return False
+        allowed = in_bytes(self._allowed, api.card_bytes(api.current_device()))
+        return left.nbytes > allowed and bool(self._filter_fn(left))

@@ -32,7 +32,7 @@ _moment = operator.itemgetter(0)
 class Recorder(Guarded):
     """The lock guards every field but `_finder`. What is live at first counts if `with_earlier`."""
 
-    def __init__(self, pools: list[DevicePool], with_earlier: bool) -> None:
+    def __init__(self, pools: list[DevicePool], with_earlier: bool, native_left_out: int) -> None:
         Guarded.__init__(self)
         self._finder = SiteFinder()
         self._ledger = Ledger(perf_counter())
@@ -45,7 +45,7 @@ class Recorder(Guarded):
         self._reserved_in_ledger: int | None = None  # This lags behind while changes wait.
         self._gauge_above, self._gauge_due = 0, 0.0
         self._native = _native_bytes()  # This is as of the latest batch of tensors.
-        self._native_left_out = 0 if with_earlier else self._native
+        self._native_left_out = native_left_out
         self._peak_with_native = 0
         for pool in pools:
             self._gauge(pool, perf_counter())
@@ -55,9 +55,8 @@ class Recorder(Guarded):
 
     def taken(self, block: Block) -> None:
         if block._pool.on_card:
-            site = self._finder.find(block.library)
-            block._line = site[1]
-            self.submit((block, site))
+            block._line = self._finder.find()
+            self.submit((block, (block.library, block._line)))
 
     def freed(self, block: Block) -> None:
         self.submit(block)

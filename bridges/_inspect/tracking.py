@@ -36,8 +36,10 @@ class Tracker:
             raise StateError("there is nothing to track: call bridges.install() first")
         if self._recorder is not None:
             raise StateError("this tracker is running already; call bridges.track() for another")
-        self._before = {p: (snapshot_of(p, blocks=False), PeakWatch(p)) for p in _pools()}
-        self._recorder, self._final = Recorder(_pools(), self._with_earlier), None
+        pools = installed.pool.in_use() if installed.pool else []
+        self._before = {pool: (snapshot_of(pool, blocks=False), PeakWatch(pool)) for pool in pools}
+        left_out = sum(map(self._native_left_out, pools))
+        self._recorder, self._final = Recorder(pools, self._with_earlier, left_out), None
         if self._with_tensors:
             history.listen(self._recorder)
         observers.append(self._recorder)
@@ -55,7 +57,7 @@ class Tracker:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that was live at once, what was allocated earlier included."""
+        """The most that was live at once, with what the pool had handed out earlier."""
         return self._trace().peak_bytes
 
     @property
@@ -110,6 +112,11 @@ class Tracker:
                 trace = self._with_unseen(trace, pool)
         return trace
 
+    def _native_left_out(self, pool: DevicePool) -> int:
+        """What was in the source before the pool was installed never counts."""
+        native = self._before[pool][0].native_bytes or 0
+        return min(native, pool.supply.used_at_first) if self._with_earlier else native
+
     def _with_unseen(self, trace: Trace, pool: DevicePool) -> Trace:
         """Add what no observer hears of: native allocations and those inside kernels."""
         change = snapshot_of(pool, blocks=False)
@@ -117,7 +124,9 @@ class Tracker:
         if pool in self._before:
             before, watch = self._before[pool]
             change = change - before
-            peak = watch.nbytes - (0 if self._with_earlier else before.live_bytes)
+            peak = watch.nbytes - (
+                self._native_left_out(pool) if self._with_earlier else before.live_bytes
+            )
         return dataclasses.replace(
             trace,
             peak_bytes=max(trace.peak_bytes, peak),

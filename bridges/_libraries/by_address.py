@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from bridges._base.interrupts import absorb, is_interrupt, raise_later
+from bridges._base.interrupts import absorb, finish_first
 from bridges._cuda.streams import LEGACY, handle_of
 from bridges._pool.allocate import allocate
 from bridges._pool.block import Block, Owner, own
@@ -46,17 +46,7 @@ class ByAddress:
         return block.ptr
 
     def allocate_for_cpp(self, nbytes: int, stream: Any) -> int:
-        """C++ would turn Ctrl-C into a RuntimeError, so it is raised after C++ has returned."""
-        try:
-            return self.allocate(nbytes, stream)
-        except BaseException as error:
-            if not is_interrupt(error):
-                raise
-            interrupt = error
-        try:
-            return self.allocate(nbytes, stream)
-        finally:
-            raise_later(interrupt)
+        return finish_first(self.allocate, nbytes, stream)
 
     def deallocate(self, ptr: Any, nbytes: int = 0, stream: Any = None) -> None:
         """C++ may call this while an exception is on its way. Only a finalizer sets that aside."""

@@ -90,6 +90,10 @@ class JaxLibrary(Library):
         reserve = Claim((self, "idle"), "JAX's reserve, which it keeps", idle, idle, kind=PROCESS)
         return [Claim(self, "JAX", used, used), reserve]
 
+    def live_arrays(self) -> list[Any]:
+        backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
+        return [] if backend is None else list(backend.live_arrays())
+
     def _start_backend(
         self,
         original: Callable[..., Any],

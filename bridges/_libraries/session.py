@@ -17,6 +17,7 @@ from bridges._base.packages import LIBRARIES
 from bridges._base.weak import WeakSet
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
+from bridges._libraries import raw_calls
 from bridges._libraries.cudf import REPLACE_ALLOCATORS_ON_IMPORT
 from bridges._libraries.loading import load_library
 from bridges._libraries.torch import backend
@@ -51,6 +52,7 @@ def _watch() -> None:
     for module in REPLACE_ALLOCATORS_ON_IMPORT:
         wrapt.register_post_import_hook(_take_back, module)
     wrapt.register_post_import_hook(_choose_torchs_backend, backend.EARLY_MODULE)
+    raw_calls.watch()
 
 
 def _choose_torchs_backend(_: ModuleType) -> None:

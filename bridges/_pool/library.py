@@ -119,6 +119,10 @@ class Library:
         """What the library has on `device`, which is current. Asking must not start the library."""
         return []
 
+    def live_arrays(self) -> list[Any]:
+        """All its arrays, if it can list them. Some may be kept where no search can reach."""
+        return []
+
     def heap_stats(self, device: int) -> HeapStats | None:
         return None
 

@@ -9,13 +9,18 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import inspect
 import os
 import sys
+import threading
+from collections.abc import Callable
+from typing import Any
 
+from bridges._base.interrupts import is_interrupt, postpone_until_return
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._pool import release
-from bridges._pool.block import observers
+from bridges._pool.block import Block, Owner, observers
 from bridges._pool.device import device_pools, pools_with_regions
 from bridges._pool.library import registry
 from bridges._pool.recovery import drain_all
@@ -77,6 +82,20 @@ def _in_forked_child() -> None:
         _freeze()
 
 
+def _on_error_in_finalizer(next_hook: Callable[[Any], object], discarded: Any) -> object:
+    """In a build with no compiler, Ctrl-C can arrive in our finalizers, and Python discards it."""
+    error, traceback = discarded.exc_value, discarded.exc_traceback
+    frame = traceback and traceback.tb_frame
+    is_ours = frame and frame.f_globals.get("__name__", "").startswith("bridges.")
+    if not (
+        is_ours and is_interrupt(error) and threading.current_thread() is threading.main_thread()
+    ):
+        return next_hook(discarded)
+    if isinstance(owner := frame.f_locals.get("self"), Owner):
+        Owner.__del__(owner)
+    return postpone_until_return(error.with_traceback(None))
+
+
 def register() -> None:
     """Called before any pool is made."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
@@ -90,5 +109,7 @@ def register() -> None:
 @functools.cache
 def _register_once() -> None:
     atexit.register(_LastAtExit())
+    if inspect.isfunction(Block.release):  # It is not compiled.
+        sys.unraisablehook = functools.partial(_on_error_in_finalizer, sys.unraisablehook)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_in_forked_child)

@@ -11,7 +11,6 @@ from bridges._cuda import api
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
 from bridges._pool.library import give_back_idle_in_libraries
-from bridges._pool.state import PoolState
 
 _LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
 
@@ -71,14 +70,8 @@ def _run() -> None:
                 return
         # The program will meet a broken context by itself.
         with lock, contextlib.suppress(RuntimeError, MemoryError):
-            _look(_pools_in_use(installed.pool), watch, seconds)
+            _look(installed.pool.in_use() if installed.pool else [], watch, seconds)
         _wake.wait(max(0.002, min(seconds / _LOOKS_IN_A_WAIT, _LONGEST_NAP)))
-
-
-def _pools_in_use(state: PoolState | None) -> list[DevicePool]:
-    """A library's allocator may be in use on a device where we have not allocated yet."""
-    devices = filter(api.has_context, range(api.device_count))
-    return [] if state is None else [state.on(device) for device in devices]
 
 
 def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:

@@ -58,6 +58,11 @@ class PoolState:
         """The pool on each device that it has used, in the order of the devices."""
         return [pool for _, pool in sorted(self._devices.copy().items())]
 
+    def in_use(self) -> list[DevicePool]:
+        """The pool on each device that has a context, where any library may have allocated."""
+        devices = range(api.device_count) if api.is_started() else ()
+        return [self.on(device) for device in devices if api.has_context(device)]
+
     def forget(self, device: int) -> None:
         self._devices.pop(device, None)
         self._only = None

@@ -35,6 +35,8 @@ cdef class Streams:
     @cython.locals(before=_Current, stream=KnownStream)
     cpdef KnownStream follow(self, theirs, handle, is_owner)
     @cython.locals(current=_Current)
+    cpdef before_destroying(self, handle)
+    @cython.locals(current=_Current)
     cpdef KnownStream current_in(self, thread)
     cpdef bint is_legacy_current(self) except -1
     @cython.locals(before=_Current)

@@ -101,6 +101,12 @@ class Streams:
             self._switch(_this_thread(), _Current(theirs, stream, is_owner))
         return stream
 
+    def before_destroying(self, handle: int) -> None:
+        """The stream may still be current in CuPy, but must not be touched when it stops being."""
+        for thread, current in list(self.current.items()):
+            if current.stream.handle == handle:
+                self._switch(thread, None)
+
     def current_in(self, thread: int) -> KnownStream:
         current = self.current.get(thread)
         return self.legacy if current is None else current.stream

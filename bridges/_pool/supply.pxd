@@ -9,7 +9,7 @@ from bridges._pool.source cimport Region, Source
 cdef class Supply:
     cdef Held _held
     cdef readonly Source source, standby
-    cdef readonly object terms, limit
+    cdef readonly object terms, limit, used_at_first
     cdef object _open_standby, _standby_used_at, _most_taken, _most_used_before
     cdef tuple _earlier
 

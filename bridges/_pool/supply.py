@@ -35,6 +35,7 @@ class Supply:
         # These two tell a high mark that native users set from one that our own blocks did.
         self._most_taken = self._most_used_before = 0
         self.restart_peak()
+        self.used_at_first = source.usage().used or 0  # By arrays that are older than the pool.
 
     def sources(self) -> tuple[Source, ...]:
         return (self.source, *self.others())

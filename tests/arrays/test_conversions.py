@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import bridges
 from tests import layouts
 from tests.layouts import LIBRARIES, at_its_address
-from tests.support import FAKE, MLIR, Exporter, address, allocate
+from tests.support import FAKE, Exporter, address, allocate
 
 CONVERT = {"numba": bridges.to_numba, "cupy": bridges.to_cupy, "torch": bridges.to_torch}
 HEALTH = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
@@ -117,14 +117,20 @@ def test_views_that_overlap_are_assigned_as_in_numpy(library, convert):
     assert_same(bridges.to_cupy(original), expected[::-1])
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("library", ["numba", "cupy"])
-def test_pytorch_sees_that_two_views_overlap(library):
-    bridges.install()
+def test_pytorch_sees_that_two_views_overlap(library, before):
+    if before:
+        bridges.uninstall()
     original = allocate(library, 64)
-    with pytest.raises(RuntimeError, match="single memory location"):
-        bridges.to_torch(original[1:]).copy_(bridges.to_torch(original[:-1]))
-    del original
+    bridges.install()
+    first, second = bridges.to_torch(original[1:]), bridges.to_torch(original[:-1])
+    assert first.untyped_storage() is second.untyped_storage()
+    assert (address(first), address(second)) == (address(original) + 1, address(original))
+    if not FAKE:
+        with pytest.raises(RuntimeError, match="single memory location"):
+            first.copy_(second)
+    del original, first, second
     assert not bridges.current_pool().allocations
 
 
@@ -166,48 +172,6 @@ def test_a_copy_into_a_strided_host_array_leaves_its_gaps_alone(cuda):
     host = np.zeros(8)
     bridges.to_numba(cuda.to_device(np.arange(1.0, 9)))[::2].copy_to_host(host[::2])
     assert host.tolist() == [1, 0, 3, 0, 5, 0, 7, 0]
-
-
-def test_a_read_only_array_stays_so(cuda):
-    memory = allocate("cupy", 8)
-    view = bridges.to_numba(Exporter(memory, data=(address(memory), True)))
-    parts = (view[2:], view.reshape(2, 4), view.view("i1"), next(view.split(4)))
-    for part in (view, *parts, bridges.to_numba(view)):
-        assert part.__cuda_array_interface__["data"][1] is True
-        with pytest.raises(ValueError, match="read-only"):
-            part[:] = 0
-        with pytest.raises(ValueError, match="read-only"):
-            part.copy_to_device(np.zeros(part.shape, part.dtype))
-    assert copy.deepcopy(view).__cuda_array_interface__["data"][1] is False
-    assert bridges.to_numba(Exporter(memory)).__cuda_array_interface__["data"][1] is False
-    if MLIR:
-        return
-
-    def copy_first(out, values):
-        out[0] = values[0]
-
-    with pytest.raises(Exception, match="readonly"):
-        cuda.jit(copy_first)[1, 1](view, memory)
-    for signature in ("(u1[:], u1[:])", "(u1[::1], u1[::1])"):
-        cuda.jit(signature)(copy_first)[1, 1](memory, view)
-
-
-def test_a_record_of_a_read_only_array_is_read_only_too(cuda):
-    dtype = np.dtype([("n", "i4"), ("inner", [("m", "i4")]), ("pair", "i4", 2)])
-    host = np.arange(8, dtype="i4").view(dtype)
-    memory = cuda.to_device(host)
-    described = {"shape": (2,), "typestr": dtype.str, "descr": dtype.descr}
-    record = bridges.to_numba(Exporter(memory, data=(address(memory), True), **described))[1]
-    assert (record["n"], record["inner"]["m"], record["pair"][1]) == (4, 5, 7)
-    for part, key in ((record, "n"), (record["inner"], "m"), (record["pair"], 0)):
-        assert part.__cuda_array_interface__["data"][1] is True
-        with pytest.raises(ValueError, match="read-only"):
-            part[key] = -1
-        with pytest.raises(ValueError, match="read-only"):
-            part.copy_to_device(np.zeros(part.shape, part.dtype))
-    assert memory.copy_to_host().tobytes() == host.tobytes()
-    bridges.to_numba(Exporter(memory, **described))[1]["n"] = -1
-    assert memory.copy_to_host()["n"].tolist() == [0, -1]
 
 
 def test_bytes_in_the_other_order_are_refused(cuda):

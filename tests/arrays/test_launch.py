@@ -1,9 +1,6 @@
 """The short way of a launch does exactly what Numba's own would."""
 
-import contextlib
-import ctypes
 import pickle
-import struct
 import threading
 import warnings
 
@@ -13,11 +10,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numba import cuda
-from numba.cuda import dispatcher
 
 import bridges
 from bridges._cuda import api
 from tests import layouts
+from tests.launches import launches
 from tests.support import address, allocate
 
 SCALARS = st.one_of(
@@ -38,40 +35,6 @@ def nothing(first, second):
 
 
 KERNEL = cuda.jit(nothing)
-
-
-def as_bytes(value):
-    """What cuda.core passes to the driver for one value from Numba."""
-    if isinstance(value, (bool, np.bool_)):
-        return bytes([bool(value)])
-    return struct.pack("q", value) if isinstance(value, int) else bytes(value)
-
-
-@contextlib.contextmanager
-def launches():
-    """Note each launch: whose it was, its kernel, its sizes, its stream and its values."""
-    seen, counts, theirs, driver = [], {}, dispatcher.launch, api.cu.cuLaunchKernel
-
-    def by_numba(stream, config, kernel, *values):
-        theirs(stream, config, kernel, *values)
-        sizes, values = (*config.grid, *config.block, config.shmem_size), [*map(as_bytes, values)]
-        counts[int(kernel.handle)] = [*map(len, values)]
-        seen.append(("numba", int(kernel.handle), sizes, int(stream.handle), values))
-
-    def by_us(function, *arguments):
-        *sizes, stream, table, _ = arguments
-        lengths = counts.get(int(function), [])
-        pointers = (ctypes.c_void_p * len(lengths)).from_address(table)
-        values = [ctypes.string_at(*each) for each in zip(pointers, lengths, strict=True)]
-        result = driver(function, *arguments)
-        if not result[0]:
-            seen.append(("ours", int(function), tuple(sizes), int(stream), values))
-        return result
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatcher, "launch", by_numba)
-        patch.setattr(api.cu, "cuLaunchKernel", by_us)
-        yield seen
 
 
 def ways(launch, *arguments):
@@ -118,9 +81,8 @@ def test_an_array_is_passed_with_the_bytes_that_numba_would_pass(library, data):
     whole, view = data.draw(layouts.host_arrays(backwards=library != "torch"))
     array = layouts.on_gpu("cupy" if library == "view" else library, whole, view)
     array = bridges.to_numba(array) if library == "view" else array
-    # numba-cuda itself cannot launch with a reversed CuPy array.
-    may_fail = library == "cupy" and min(view.strides, default=0) < 0
-    assert compare(KERNEL[(2, 3), (4, 1, 2), 0, 16], array, 7) or may_fail
+    is_given_a_view = library == "cupy" and min(view.strides, default=0) < 0
+    assert compare(KERNEL[(2, 3), (4, 1, 2), 0, 16], array, 7) or is_given_a_view
 
 
 @pytest.mark.parametrize("fast_launch", [True, False])

@@ -239,3 +239,43 @@ def test_each_container_of_an_object_has_a_row():
     trainer.cache = {key: allocate("cupy", MIB) for key in range(5)}
     rows = [row.split("|")[0].strip() for row in str(bridges.holders()).splitlines()[3:5]]
     assert rows == ["trainer.cache", "trainer.big"]
+
+
+def test_a_compiled_kernel_is_named_plainly():
+    script("""
+        import bridges, numpy as np
+        from numba import cuda
+        bridges.install()
+        table = cuda.device_array(1000, np.uint8)
+        @cuda.jit
+        def look_up(out):
+            out[0] = table[0]
+        look_up.compile("(u1[::1],)")
+        del table
+        (holder,) = bridges.holders()
+        assert holder.name.startswith("look_up (a compiled kernel"), holder
+    """)
+
+
+@pytest.mark.gpu
+def test_all_that_jitted_functions_keep_is_named():
+    script(
+        """
+        import bridges, jax, jax.numpy as jnp
+        bridges.install()
+        def make(weights):
+            return jax.jit(lambda x: x + weights.sum())
+        enclosing, table = make(jnp.ones(1 << 22)), jnp.ones(1 << 23)
+        @jax.jit
+        def look_up(x):
+            return table[x]
+        enclosing(1.0), look_up(1)
+        del table
+        found = {holder.name: holder.nbytes for holder in bridges.holders()}
+        live = {array.unsafe_buffer_pointer(): array.nbytes for array in jax.live_arrays()}
+        assert sum(holder.nbytes for holder in bridges.holders()) == sum(live.values()), found
+        assert any(name.startswith("enclosing (a jitted function") for name in found), found
+        assert any("function look_up at" in name for name in found), found
+        """,
+        TF_CPP_MIN_LOG_LEVEL="3",
+    )

@@ -109,3 +109,47 @@ def test_a_workspace_is_no_leak(no_tensor_leaks):
 """)
     assert "1 failed, 2 passed" in printed and "FAILED test_it.py::test_asked" in printed, printed
     assert "test_it.py:4 | torch" in printed
+
+
+def test_an_array_that_an_earlier_test_left_is_not_counted(nested):
+    printed = nested("""import bridges, cupy, pytest
+left = []
+def test_leaves_an_array():
+    left.append(cupy.empty(8 << 20, "u1"))
+def test_is_clean(no_gpu_leaks):
+    cupy.empty(100, "u1")
+@pytest.fixture
+def pool():
+    yield bridges.install()
+    bridges.uninstall()
+def test_tracks(pool):
+    with bridges.track() as t:
+        cupy.empty(100, "u1")
+    assert t.peak_bytes == 100 and "native" not in repr(t)
+""")
+    assert "3 passed" in printed, printed
+
+
+def test_what_is_cached_on_purpose_can_be_allowed(nested):
+    printed = nested("""import cupy, pytest, torch
+cache = []
+def table():
+    cache.append(cupy.empty(600_000, "u1"))
+def leak():
+    cache.append(cupy.empty(600_000, "u1"))
+@pytest.mark.limit_gpu_leaks("1 MB")
+def test_each_line_is_under(): table(); leak()
+@pytest.mark.limit_gpu_leaks("1 MB")
+def test_one_line_is_over(): table(); leak(); leak()
+not_the_table = pytest.mark.limit_gpu_leaks(0, filter_fn=lambda left: left.line != "test_it.py:4")
+@not_the_table
+def test_is_filtered(no_gpu_leaks): table()
+@not_the_table
+def test_is_not_filtered(no_tensor_leaks):
+    cache.append(torch.empty(4096, dtype=torch.uint8, device="cuda"))
+@pytest.mark.limit_gpu_leaks("1 MB", filter_fn="table")
+def test_a_bad_filter(): pass
+""")
+    assert "3 failed, 2 passed" in printed and "must be callable" in printed, printed
+    assert "test_it.py:6 | cupy" in printed and "test_it.py:4 |" not in printed
+    assert "test_it.py:16 | torch" in printed

@@ -140,3 +140,17 @@ def test_it_outlives_the_working_directory(tmp_path, monkeypatch):
     with bridges.track() as t:
         cupy.empty(1)
     assert t.peak_lines[0].line.endswith(here(-1))
+
+
+def test_one_line_that_calls_several_functions_credits_the_right_one():
+    def own_helper(length):
+        return cupy.ndarray(length, "u1")
+
+    library = {"__name__": "cupy.helpers", "cupy": cupy}
+    exec("def helper(length): return cupy.ndarray(length, 'u1')", library)
+    bridges.install("cupy")
+    with bridges.track() as t:
+        kept = [make(length) for make, length in ((library["helper"], 1), (own_helper, 2))]
+    lines = {group.nbytes: int(group.line.rpartition(":")[2]) for group in t.survivors}
+    first = own_helper.__code__.co_firstlineno
+    assert lines == {1: first + 7, 2: first + 1} and kept

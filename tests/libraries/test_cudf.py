@@ -68,3 +68,16 @@ def test_series_convert_are_named_and_recover(name):
         pool.on_out_of_memory(lambda nbytes: frames.pop("big", None) is not None)
         assert len(cudf.Series(1.0, index=cudf.RangeIndex(70_000_000))) and not frames
     """)
+
+
+def test_columns_that_two_frames_share_are_counted_once():
+    script("""
+        import cudf, cupy, bridges
+        bridges.install()
+        first = cudf.DataFrame({name: cupy.ones(1_000_000) for name in "ab"})
+        second = first.copy(deep=False)
+        second["c"] = cudf.Series(["x", None] * 500_000).astype("category")
+        shared, own = bridges.holders()[:2]
+        assert (shared.name, shared.other_names, shared.nbytes) == ("first", ("second",), 16e6)
+        assert own.name == "second" and 1e6 < own.nbytes < 2e6, own
+    """)

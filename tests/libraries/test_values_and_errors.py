@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import weakref
 from multiprocessing.reduction import ForkingPickler
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import bridges
+from bridges._arrays.cupy_streams import as_cupy_stream
 from tests.support import MIB, address, allocate, launch, run, script
 
 
@@ -102,3 +104,84 @@ def test_what_could_only_fail_later_is_refused_at_once():
         bridges.install(bridges.Pool())
     assert bridges.current_pool() is None
     assert bridges.install(limit="8000 B").snapshot().limit_bytes == 8000
+
+
+@pytest.mark.parametrize("library", ["numba", "cupy", "rmm"])
+def test_a_raw_ipc_handle_that_would_open_at_another_array_is_refused(library):
+    from cuda.bindings import driver, runtime
+
+    bridges.install("torch")
+    arrays = sorted([allocate(library, 4096) for _ in range(2)], key=address)
+    slab = int(driver.cuMemGetAddressRange(address(arrays[1]))[1])
+    calls = driver.cuIpcGetMemHandle, runtime.cudaIpcGetMemHandle, cupy.cuda.runtime.ipcGetMemHandle
+    for call in calls:
+        with pytest.raises(RuntimeError, match=f"another array.*{slab:#x}"):
+            call(address(arrays[1]))
+    assert not driver.cuIpcGetMemHandle(slab)[0]
+    if library == "numba":
+        assert arrays[1].get_ipc_handle()._ipc_handle.offset == address(arrays[1]) - slab
+
+
+def test_a_stream_may_be_destroyed_while_it_is_current_in_cupy():
+    from cuda.bindings import driver
+
+    bridges.install("cupy")
+    handle = driver.cuStreamCreate(1)[1]
+    with as_cupy_stream(int(handle)):
+        array = allocate("cupy", MIB)
+        driver.cuStreamDestroy(handle)
+        del array
+    bridges.trim()
+    assert bridges.snapshot().reserved_bytes == 0
+
+
+@pytest.mark.parametrize("key", [np.s_[::-1], np.s_[:, ::-2], np.s_[::-2, ::-1], np.s_[1, ::-1]])
+def test_a_reversed_view_is_copied_to_the_host(cuda, key):
+    host = np.arange(12.0).reshape(3, 4)
+    view, into = bridges.to_numba(cuda.to_device(host))[key], np.zeros(host[key].shape)
+    assert view.copy_to_host().tolist() == view.copy_to_host(into).tolist() == host[key].tolist()
+    with pytest.raises(ValueError, match="incompatible shape"):
+        view.copy_to_host(np.zeros(5))
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("convert", [bridges.to_numba, bridges.to_cupy])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_array_of_another_gpu_is_converted_under_a_stream(fake, convert, is_named):
+    bridges.install("cupy")
+    fake.select(1)
+    array = allocate("cupy", 8)
+    written = fake.run(address(array), 8)
+    fake.select(0)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        assert address(convert(array, stream=stream if is_named else None)) == address(array)
+        is_consumer = is_named or convert is bridges.to_cupy
+        assert (written in fake.on_stream(stream.ptr)) == is_consumer
+
+
+@pytest.mark.fake
+def test_an_array_on_another_gpu_leaves_pytorchs_current_device_alone():
+    script("""
+        import bridges, cupy, torch
+        bridges.install()
+        with torch.cuda.device(1):
+            torch.cuda.init()
+        assert (fake.device(), torch._C._cuda_getDevice()) == (1, 0)
+        array = cupy.ndarray(1000)
+        assert bridges.snapshot().source == "torch" and array.data.device_id == 1
+        assert (fake.device(), torch._C._cuda_getDevice()) == (1, 0)
+    """)
+
+
+@pytest.mark.gpu
+def test_to_torch_leaks_no_host_memory():
+    def convert():
+        for _ in range(3000):
+            bridges.to_torch(array)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    bridges.install()
+    array = allocate("numba", 1000)
+    before = convert()
+    assert convert() - before < 300

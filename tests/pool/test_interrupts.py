@@ -22,15 +22,11 @@ def _ctrl_c_is_heard():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.compiled
-@pytest.mark.parametrize("name", POOLS)
-def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
-    script(f"""
+SIGNALS = """
         import gc, random, signal, time, traceback, bridges, cupy, rmm
         from numba import cuda
         from tests.support import MIB, allocate
         cuda.current_context()
-        bridges.install({name!r}, hold_limit="4MiB")
 
         def interrupt(number, frame):
             modules = (each.f_globals["__name__"] for each, _ in traceback.walk_stack(frame))
@@ -42,27 +38,66 @@ def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
 
         # Python 3.13 can miss an interrupt in a `try` that has a `while` loop directly inside it
         # (python/cpython#130279), so the loop has a function of its own.
-        def allocate_until_interrupted(library, nbytes):
+        def until_interrupted(step):
             patience = time.monotonic() + 10
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0002, 0.002))
             while time.monotonic() < patience:
-                allocate(library, nbytes)
-            raise SystemExit(f"an interrupt was swallowed under {{library}}")
+                step()
+            raise SystemExit("an interrupt was swallowed")
+
+        def interrupt_often(step, times):
+            step()
+            for _ in range(times):
+                try:
+                    until_interrupted(step)
+                except KeyboardInterrupt:
+                    pass
 
         signal.signal(signal.SIGALRM, interrupt)
         rng = random.Random(0)
-        for library in ("cupy", "helper", "rmm"):
-            for nbytes in (1000, 300_000, 8 * MIB):
-                allocate(library, nbytes)
-                for _ in range(20):
-                    try:
-                        allocate_until_interrupted(library, nbytes)
-                    except KeyboardInterrupt:
-                        pass
+"""
+NOTHING_IS_LOST = """
         gc.collect()
         bridges.trim()
         now = bridges.snapshot()
         assert (now.live_bytes, now.held_bytes, now.reserved_bytes) == (0, 0, 0), now
+"""
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", POOLS)
+def test_every_real_signal_stops_the_loop_and_no_memory_is_lost(name):
+    script(f"""{SIGNALS}
+        bridges.install({name!r}, hold_limit="4MiB")
+        for library in ("cupy", "helper", "rmm"):
+            for nbytes in (1000, 300_000, 8 * MIB):
+                interrupt_often(lambda: allocate(library, nbytes), 20)
+    {NOTHING_IS_LOST}""")
+
+
+@pytest.mark.gpu  # The resources of the fake are written in Python, and would get the interrupt.
+@pytest.mark.compiled
+def test_so_does_one_that_comes_while_rmm_waits_for_us_to_make_room():
+    script(f"""{SIGNALS}
+        rmm.set_logging_level(rmm.level_enum.off)
+        spare = []
+        bridges.install("rmm", limit="64MiB").on_out_of_memory(lambda _: spare.clear())
+        gc.freeze()
+        interrupt_often(lambda: spare.append(allocate("rmm", 40 * MIB)), 60)
+        spare.clear()
+    {NOTHING_IS_LOST}""")
+
+
+@pytest.mark.interpreted
+def test_a_signal_in_a_finalizer_that_is_not_compiled_is_not_swallowed_and_the_free_is_made():
+    script(f"""{SIGNALS}
+        bridges.install("driver")
+        for library in ("cupy", "helper"):
+            for _ in range(30):
+                arrays = [allocate(library, 1000) for _ in range(500)]
+                interrupt_often(lambda: arrays and arrays.pop(), 1)
+        del arrays
+        assert not bridges.current_pool().allocations
     """)
 
 

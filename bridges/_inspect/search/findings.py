@@ -30,12 +30,17 @@ class Findings:
             name, tensor = self._tensors.pop()
             for kept in self._graphs.kept_by(tensor):
                 for each in (kept, autograd.gradient_of(kept)):
-                    memory = weighing.weigh(each)
-                    if memory and memory.key not in self.memories:
-                        self._add(f"{name}.grad_fn", memory)
+                    new = [
+                        piece for piece in weighing.weigh(each) if piece.key not in self.memories
+                    ]
+                    self._add(f"{name}.grad_fn", new)
 
-    def _add(self, name: str, memory: weighing.Memory | None) -> None:
-        if memory:
+    def unnamed(self, arrays: list[Any]) -> list[Any]:
+        weighed = ((array, weighing.weigh(array)) for array in arrays)
+        return [array for array, pieces in weighed if pieces and pieces[0].key not in self.memories]
+
+    def _add(self, name: str, pieces: list[weighing.Memory]) -> None:
+        for memory in pieces:
             self.memories.setdefault(memory.key, memory)
             self.names.setdefault(memory.key, {})[name] = None
 

@@ -37,6 +37,10 @@ _KEYS.maxstring = _KEYS.maxother = 120
 _DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType
 
 
+class _Final(str):
+    """A name to which no further step is added."""
+
+
 class Walk:
     def __init__(self, not_through: Iterable[object] = ()) -> None:
         modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
@@ -108,6 +112,10 @@ class Walk:
         return self._names[id(thing)]
 
     def _joined(self, name: str, holder: Any, held: Any) -> str:
+        if isinstance(name, _Final):
+            return name
+        if final := _name_for_all_inside(holder, name):
+            return _Final(final)
         step = self._step(holder, held)
         if type(holder) is types.FrameType:  # The way through a traceback is no help.
             return f"{_ROOT.match(name)[0].rstrip()} -> {step}"  # type: ignore[index]
@@ -152,6 +160,19 @@ class Walk:
         if step is None:
             return f".<{type(held).__name__}>"
         return step if type(step) is str else f"[{_KEYS.repr(step[0])}]"
+
+
+def _name_for_all_inside(holder: Any, name: str) -> str | None:
+    """The way through the insides of these objects would be long, and of no use to anyone."""
+    kind = type(holder).__name__
+    if kind in ("CUDADispatcher", "MLIRDispatcher"):
+        return f"{name} (a compiled kernel, which keeps the arrays that it refers to)"
+    if kind == "PjitFunction":
+        return f"{name} (a jitted function, which keeps the arrays that it refers to)"
+    if kind in ("Jaxpr", "ClosedJaxpr"):
+        function = getattr(getattr(holder, "debug_info", None), "func_src_info", "")
+        return f"(the constants of the jitted function {function})"
+    return None
 
 
 def _ids_of_types(things: list[Any]) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from bridges._arrays import tensors
@@ -81,12 +81,31 @@ def _jax_array(array: Any) -> Memory | None:
     return Memory(array.unsafe_buffer_pointer(), array.on_device_size_in_bytes(), "jax")
 
 
-def _frame(frame: Any) -> Memory:
-    if getattr(frame, "ndim", 1) == 1:
-        return Memory(id(frame), int(frame.memory_usage()), "cudf")
-    # DataFrame.memory_usage() allocates, and we may have been called because nothing is left.
-    columns = sum(column.memory_usage(index=False) for _, column in frame.items())
-    return Memory(id(frame), int(columns + frame.index.memory_usage()), "cudf")
+def _frame(frame: Any) -> Memory | None:
+    """A view of a Series keeps its first buffer, which has the values."""
+    return next(_buffers_of_frame(frame), None)
+
+
+def _buffers_of_frame(frame: Any) -> Iterator[Memory]:
+    """Only stored attributes are read. cuDF's properties may allocate, or undo a spill."""
+    stored = vars(frame)
+    columns = stored["_data"].columns if "_data" in stored else [stored.get("_column")]
+    for column in (*columns, *(stored.get("_codes") or ())):
+        if column is not None:
+            yield from _buffers_of_column(column.plc_column)
+            if (categories := getattr(column.dtype, "_categories", None)) is not None:
+                yield from _buffers_of_column(categories.plc_column)
+    for index in (stored.get("_index"), *(stored.get("_levels") or ())):
+        if index is not None:
+            yield from _buffers_of_frame(index)
+
+
+def _buffers_of_column(column: Any) -> Iterator[Memory]:
+    for buffer in (column.data(), column.null_mask()):
+        if buffer is not None and not getattr(buffer.owner, "is_spilled", False):
+            yield Memory(buffer.owner._ptr, buffer.owner.size, "cudf")
+    for child in column.children():
+        yield from _buffers_of_column(child)
 
 
 # By package and class name, so that no library has to be imported to look for its arrays.
@@ -119,10 +138,11 @@ def scale_for(kind: type) -> Scale | None:
     return None
 
 
-def weigh(thing: object) -> Memory | None:
+def weigh(thing: object) -> list[Memory]:
+    """An array keeps one piece of memory, and one of cuDF's frames keeps several."""
     scale = scale_for(type(thing))
     try:
-        memory = scale(thing) if scale else None
+        pieces = list(_buffers_of_frame(thing)) if scale is _frame else [scale and scale(thing)]
     except Exception:  # It is half made, or sparse, or otherwise unable to say.
-        return None
-    return memory if memory and memory.nbytes else None
+        return []
+    return [memory for memory in pieces if memory and memory.nbytes]

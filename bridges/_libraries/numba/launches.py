@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from bridges._arrays import foreign, owners, tensors
+from bridges._arrays import foreign, tensors
 from bridges._arrays.arguments import Arguments, Work
+from bridges._arrays.importing import view_for
 from bridges._arrays.launch import ShortWay
 from bridges._arrays.numba_arrays import Arrays
 from bridges._arrays.ordering import order
@@ -36,6 +38,15 @@ class Launches:
 
         def launch(config: Any, *given: Any) -> Any:
             return self._launch(original, config, given)
+
+        return functools.update_wrapper(launch, original)
+
+    def for_all(self, original: Function) -> Function:
+        """Replaces `__call__` of what `kernel.forall(count)` gives, which reads the types first."""
+
+        def launch(config: Any, *given: Any) -> Any:
+            stream = handle_of(config.stream or None)
+            return original(config, *[self._readable(argument, stream) for argument in given])
 
         return functools.update_wrapper(launch, original)
 
@@ -112,13 +123,15 @@ class Launches:
             self.arguments.after(work)
 
     def _readable(self, argument: Any, stream: int) -> Any:
-        """numba-cuda asks for a JAX array's memory in a way that JAX refuses, so it gets a view."""
-        if not (foreign.is_jax_array(argument) and foreign.is_on_gpu(argument)):
+        """numba-cuda cannot read a JAX array or a reversed CuPy array, so it gets a view."""
+        if isinstance(argument, tuple):
+            parts = [self._readable(part, stream) for part in argument]
+            is_same = all(map(operator.is_, parts, argument))
+            return argument if is_same else getattr(argument, "_make", tuple)(parts)
+        is_reversed = foreign.is_cupy_array(argument) and min(argument.strides, default=0) < 0
+        if not (is_reversed or (foreign.is_jax_array(argument) and foreign.is_on_gpu(argument))):
             return argument
-        it, arrays = foreign.describe(argument, stream), self._arrays
-        template = arrays.template(it.dtype, it.strides, "C", *it.shape)
-        keeper = owners.keep(argument, it.ptr, template.nbytes, it.capsule)
-        return arrays.read_only(arrays.view(template, it.ptr, 0, keeper.device_id, keeper))
+        return view_for(self._arrays, argument, stream, 0)
 
 
 def _root_of(array: Any) -> Any:

@@ -59,6 +59,7 @@ class Replacements:
         if self._numba.name == NUMBA:
             configured = self._numba.module("dispatcher")._LaunchConfiguration
             self._replace([configured], "__call__", launches.for_numba)
+            self._replace([self._numba.module("dispatcher").ForAll], "__call__", launches.for_all)
         else:
             configured = importlib.import_module("numba_cuda_mlir.descriptor")._ArgMarshaller
             if not hasattr(configured(None), "_launch_stream"):

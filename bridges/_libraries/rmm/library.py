@@ -6,14 +6,12 @@ import atexit
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import rmm
 import wrapt
 
-from bridges._base.interrupts import is_interrupt, raise_later
 from bridges._base.leak import leak
 from bridges._base.sizes import pretty
 from bridges._cuda import api, presence
@@ -21,15 +19,14 @@ from bridges._libraries import patches
 from bridges._libraries.by_address import ByAddress
 from bridges._libraries.cudf import REPLACE_ALLOCATORS_ON_IMPORT
 from bridges._libraries.rmm import source
+from bridges._libraries.rmm.recovery import Recovery
 from bridges._libraries.rmm.resources import (
-    attached,
     chain,
     is_ours,
     store_of,
     thread,
     users_resource,
 )
-from bridges._pool.allocate import make_room
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
 from bridges._pool.library import Claim, Library, outside, through_us
@@ -50,32 +47,6 @@ class _CallbackResource(rmm.mr.CallbackMemoryResource):
         leak(functions)  # Buffers in C++ point at the two without owning them.
         super().__init__(*functions)
         self.pool, self.blocks = pool, blocks
-
-
-class _Recovery:
-    """Is called when RMM runs out natively. C++ does not own it, so it is kept for good."""
-
-    def __init__(self, pool: PoolState, device: int, native: Any) -> None:
-        self._pool, self._device, self._native_id = weakref.ref(pool), device, id(native)
-        leak(self)
-
-    def __call__(self, nbytes: int) -> bool:
-        """Make room, proved by an allocation of our own, and have RMM try again."""
-        pool = self._pool()
-        if pool is None or id(attached().native.get(self._device)) != self._native_id:
-            return False  # Someone kept a resource that the pool no longer draws on.
-        was_recovering = getattr(thread, "recovering", False)
-        try:
-            thread.recovering = True
-            make_room(pool.on(self._device), nbytes, "rmm")
-        except BaseException as error:
-            if not is_interrupt(error):
-                raise
-            raise_later(error)  # C++ would turn it into a RuntimeError.
-            return False
-        finally:
-            thread.recovering = was_recovering
-        return True
 
 
 class RmmLibrary(Library):
@@ -208,7 +179,7 @@ class RmmLibrary(Library):
         if native is None:
             self._use_callback(state, device)
         elif native is not self.native.get(device):
-            recovery = _Recovery(state, device, native)
+            recovery = Recovery(state, device, native)
             resource = rmm.mr.FailureCallbackResourceAdaptor(native, recovery)
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
                 # `rmm.statistics` looks for this adaptor on top.

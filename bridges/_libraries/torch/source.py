@@ -37,7 +37,7 @@ class Calls:
         self.delete = torch._C._cuda_cudaCachingAllocator_raw_delete
         self.statistics = torch._C._cuda_memoryStats
         self.empty_cache = torch._C._cuda_emptyCache
-        self.get_device, self.set_device = torch._C._cuda_getDevice, torch._C._cuda_setDevice
+        self.get_device, self.on_device = torch._C._cuda_getDevice, torch.cuda.device
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.fraction = getattr(torch._C, "_cuda_getMemoryFraction", None)
         self.switch_cache = getattr(torch._C, "_cuda_cudaCachingAllocator_enable", None)
@@ -91,7 +91,8 @@ class TorchSource(SlabSource):
     def take_from(self, nbytes: int, free_list: int) -> Region:
         calls = self._calls
         if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
-            calls.set_device(self.device)
+            with self._streams.gpu, calls.on_device(self.device):
+                return self.take_from(nbytes, free_list)
         is_large = nbytes >= self.terms.large_bytes
         if (is_large or calls.minds_refusals) and self._would_refuse(nbytes, free_list):
             raise MemoryError

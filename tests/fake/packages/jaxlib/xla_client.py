@@ -49,6 +49,9 @@ class Device:
 class _Backend(dict):
     """It is equal to its options."""
 
+    def live_arrays(self):
+        return []
+
     def local_devices(self):
         return [self.device]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -190,5 +191,26 @@ def _cuda_getCurrentRawStream(device):
     return getattr(thread, "stream", 0)
 
 
-_cuda_getDevice, _cuda_setDevice = driver.device, driver.select
+def _cuda_getDevice():
+    return getattr(thread, "put_off_device", driver.device())
+
+
+def _cuda_exchangeDevice(device):
+    before = vars(thread).pop("put_off_device", driver.device())
+    driver.select(device)
+    return before
+
+
+def _cuda_maybeExchangeDevice(device):
+    """PyTorch puts off going back to a device on which that would create a context."""
+    if device in driver.contexts:
+        driver.select(device)
+    else:
+        thread.put_off_device = device
+
+
+def _construct_storage_from_data_pointer(ptr, device, nbytes):
+    return sys.modules["torch"].UntypedStorage(nbytes, ptr=ptr)
+
+
 _cuda_emptyCache = _accelerator_emptyCache = _empty_cache

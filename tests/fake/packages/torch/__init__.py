@@ -26,14 +26,14 @@ uint8 = dtype()
 class UntypedStorage:
     device = "cuda:0"
 
-    def __init__(self, nbytes, is_cuda=True, exporter=None):
+    def __init__(self, nbytes, is_cuda=True, ptr=None):
         cuda.init()
-        self.is_cuda, self._nbytes, self._exporter, self.streams = is_cuda, nbytes, exporter, set()
+        self.is_cuda, self._nbytes, self._is_own, self.streams = is_cuda, nbytes, not ptr, set()
         self._free = _C.delete_cached if _C.state.is_caching else _C.driver.free
         self._pinned = _pinned
         self.home = _C._cuda_getCurrentRawStream(0)
-        if exporter is not None:
-            self._ptr = exporter.__cuda_array_interface__["data"][0]
+        if ptr:
+            self._ptr = ptr
         elif is_cuda:
             self._ptr = _C._cuda_cudaCachingAllocator_raw_alloc(nbytes or 1, self.home)
         else:
@@ -46,10 +46,10 @@ class UntypedStorage:
         return self._nbytes
 
     def resizable(self):
-        return self._exporter is None
+        return self._is_own
 
     def __del__(self):
-        if not hasattr(self, "_ptr") or self._exporter is not None:
+        if not hasattr(self, "_ptr") or not self._is_own:
             return
         if self.is_cuda:
             self._free(self._ptr, self.streams - {self.home})
@@ -63,9 +63,9 @@ class Tensor:
     dtype, layout, _base = uint8, strided, None
     is_nested = is_quantized = requires_grad = conjugated = False
 
-    def __init__(self, nbytes, is_cuda=True, exporter=None):
+    def __init__(self, nbytes, is_cuda=True):
         self.is_cuda = is_cuda
-        self.set_(UntypedStorage(nbytes, is_cuda, exporter), 0, (nbytes,), (1,))
+        self.set_(UntypedStorage(nbytes, is_cuda), 0, (nbytes,), (1,))
 
     def set_(self, storage, offset, shape, steps):
         self._storage, self._offset, self.shape, self.nbytes = storage, offset, shape, shape[0]
@@ -123,8 +123,8 @@ accelerator = SimpleNamespace(
 )
 
 
-def as_tensor(exporter, device):
-    return torch.Tensor(exporter.__cuda_array_interface__["shape"][0], exporter=exporter)
+def device(kind, number):
+    return f"{kind}:{number}"
 
 
 def empty(nbytes, dtype, device="cpu", pin_memory=False):

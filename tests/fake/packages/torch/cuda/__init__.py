@@ -46,6 +46,15 @@ def set_per_process_memory_fraction(fraction):
     _C._cuda_setMemoryFraction(fraction, 0)
 
 
+@contextlib.contextmanager
+def device(number):
+    before = _C._cuda_exchangeDevice(number)
+    try:
+        yield
+    finally:
+        _C._cuda_maybeExchangeDevice(before)
+
+
 class Stream:
     def __init__(self, handle=None):
         self.cuda_stream = _C.driver.new_stream(non_blocking=True) if handle is None else handle

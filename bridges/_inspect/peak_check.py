@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bridges._api import install as _install
-from bridges._base.sizes import in_bytes, parse_size, pretty
+from bridges._base.sizes import Share, in_bytes, pretty
 from bridges._cuda import api
 from bridges._inspect import tables
 from bridges._inspect.tracking import Tracker
@@ -15,13 +14,11 @@ class PeakCheck:
 
     report = ""
 
-    def __init__(self, limit: object) -> None:
-        self._limit = parse_size(limit, "limit_gpu_memory")
+    def __init__(self, limit: int | Share) -> None:
+        self._limit = limit
         self._tracker = Tracker(with_earlier=False)
 
     def __enter__(self) -> PeakCheck:
-        # A pool learns what was allocated natively before it only when it opens a device.
-        _install.snapshot()
         self._tracker.__enter__()
         return self
 

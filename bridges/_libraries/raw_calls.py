@@ -1,0 +1,62 @@
+"""Two of CUDA's own functions, which a program may call in a way that is right only without us."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from bridges._cuda import memory
+from bridges._libraries import patches
+from bridges._pool import bounds
+from bridges._pool.streams import streams_of
+from bridges.errors import StateError
+
+# For each module: its function that makes an IPC handle, and the one that destroys a stream.
+_NAMES = {
+    "cuda.bindings.driver": ("cuIpcGetMemHandle", "cuStreamDestroy"),
+    "cuda.bindings.runtime": ("cudaIpcGetMemHandle", "cudaStreamDestroy"),
+    "cupy_backends.cuda.api.runtime": ("ipcGetMemHandle", "streamDestroy"),
+    "cupy.cuda.runtime": ("ipcGetMemHandle", "streamDestroy"),
+}
+
+
+def watch() -> None:
+    for module, names in _NAMES.items():
+        wrapt.register_post_import_hook(functools.partial(_patch, names), module)
+
+
+def _patch(names: tuple[str, str], module: ModuleType) -> None:
+    for name, check in zip(names, (_check_ipc_address, _let_go_of_stream), strict=True):
+        if hasattr(module, name):
+            patches.wrap(module, name, functools.partial(_call_after, check))
+
+
+def _call_after(
+    check: Callable[[int], None], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    for argument in (*args, *kwargs.values()):
+        if hasattr(argument, "__int__"):  # The function has an error of its own for the rest.
+            check(int(argument))
+    return original(*args, **kwargs)
+
+
+def _check_ipc_address(ptr: int) -> None:
+    """A handle opens at the start of its slab, whatever address it was made from."""
+    block = bounds.block_around(ptr)
+    where = None if block is None else memory.locate(block.ptr)
+    if block is not None and where is not None and where.exportable and where.start != block.ptr:
+        raise StateError(
+            f"an IPC handle for {ptr:#x} would open at another array, because the pool has cut "
+            f"this one from a slab. Make the handle from the slab's start, {where.start:#x}, "
+            f"and send the offset, {ptr - where.start:,}, with it, as Numba's get_ipc_handle() "
+            'does. Or use install("direct"), which gives each array a slab of its own.'
+        )
+
+
+def _let_go_of_stream(handle: int) -> None:
+    for streams in list(streams_of.values()):
+        streams.before_destroying(handle)
