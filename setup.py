@@ -18,7 +18,7 @@ WITHOUT_TYPES = """
     _base/interrupts _base/sites _cuda/api _cuda/context _cuda/graphs _cuda/memory _cuda/streams
     _pool/borrowed _pool/bounds _pool/callbacks _pool/crowding _pool/pauses
     _pool/pinned _pool/settings _pool/slabs
-    _arrays/importing _arrays/ordering _arrays/owners _arrays/routing _arrays/tensors
+    _arrays/importing _arrays/layout _arrays/ordering _arrays/owners _arrays/routing _arrays/tensors
     _libraries/cuda_core _libraries/cupy/streams _libraries/torch/source
     _libraries/rmm/recovery _libraries/rmm/source
     cupy_pool direct_pool driver_pool

@@ -3,3 +3,9 @@ cdef class Contexts:
     cdef dict _devices
 
     cpdef tuple current(self)
+    cdef _prepared(self)
+    cdef _known_device(self)
+
+
+cdef class _Attached:
+    cdef object _thread, _before, _context

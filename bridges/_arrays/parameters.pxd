@@ -5,10 +5,11 @@ from bridges._arrays.numba_arrays cimport kernel_type
 from bridges._arrays.pointers cimport Pointer, block_of
 
 cdef frozenset _REALS, _COMPLEXES
+cdef object _LEAST_INT, _MOST_INT
 
 
 cdef class Call(Work):
-    cdef readonly list key, values
+    cdef readonly list key, values, producers
     cdef readonly bint has_cupys
 
     cdef start(self, device)
@@ -18,7 +19,7 @@ cdef class Reader:
     cdef object _array_class, _view_class, _cupy_class, _shared_class
     cdef object _typeof, _prepare, _array_type
     cdef readonly object cupy_stream
-    cdef tuple _tensor_classes
+    cdef tuple _tensor_classes, _other_classes
     cdef dict _layouts, _keys
 
     @cython.locals(call=Call)

@@ -1,4 +1,4 @@
-"""Reading a kernel's arguments into the values that numba-cuda would pass for them."""
+"""Reading a kernel's arguments: what chooses its kernel, and the values that numba-cuda passes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ import numpy as np
 
 from bridges._arrays import layout, tensors
 from bridges._arrays.arguments import Work
-from bridges._arrays.numba_arrays import Arrays, kernel_type
+from bridges._arrays.numba_arrays import Arrays, arrays_of, kernel_type
+from bridges._arrays.numbas import NUMBA, named
 from bridges._arrays.pointers import Pointer, block_of
+from bridges._cuda.streams import handle_of
 
 _MOST_LAYOUTS = 4096
 _NO_ORDER = -1
+_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 63) - 1
 _INTEGERS = frozenset([int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])
 _BOOLEANS = frozenset([bool, np.bool_])
 _REALS = frozenset([float, np.float32, np.float64]) | _INTEGERS | _BOOLEANS
@@ -42,14 +45,18 @@ class Call(Work):
         self.key: list[object] = [device]
         self.values: list[Any] = []
         self.has_cupys = False
+        self.producers: list[int] | None = None  # The streams of the other Numba's arrays.
 
 
 class Reader:
-    def __init__(self, arrays: Arrays) -> None:
+    """`prepare` is numba-cuda's function for an argument's values. Its successor has none."""
+
+    def __init__(self, arrays: Arrays, prepare: Any) -> None:
         numba = arrays.numba
         self._array_class, self._view_class = arrays.array_class, arrays.view_class
+        self._other_classes: tuple[type, ...] = ()  # Those of numba-cuda, under its successor.
         self._typeof = numba.module("typing.typeof").typeof
-        self._prepare = numba.module("dispatcher")._Kernel._prepare_args
+        self._prepare = prepare
         self._array_type = numba.module("types").Array
         self._cupy_class: Any = None
         self.cupy_stream: Any = None  # The function that gives CuPy's current stream.
@@ -80,8 +87,6 @@ class Reader:
                 letters, classes = _SCALARS.get(numba_type.name, ("", ()))
                 if type(argument) not in classes:
                     return None
-                if type(argument) is int and argument >= 1 << 63:
-                    return None  # Numba gives it another type than the smaller ones.
             formats += letters
         return formats
 
@@ -92,6 +97,8 @@ class Reader:
         if kind is self._cupy_class:
             return self._add_cupys(call, argument)
         if kind in _REALS:
+            if kind is int and not _LEAST_INT <= argument <= _MOST_INT:
+                return False  # Numba gives it another type than the smaller ones.
             call.values.append(argument)
         elif kind in self._tensor_classes:
             return self._add_tensor(call, argument)
@@ -99,6 +106,10 @@ class Reader:
             call.values += argument.real, argument.imag
         elif kind is _HALF:
             call.values.append(argument.view(np.uint16))
+        elif kind in self._other_classes:
+            if argument.stream:
+                call.producers = [*(call.producers or ()), handle_of(argument.stream)]
+            return self._add_numbas(call, argument)
         else:
             return self._notice_library(kind) and self._add(call, argument)
         call.key.append(kind)
@@ -116,6 +127,12 @@ class Reader:
         else:
             ptr = data.device_ctypes_pointer.value
             call.others.append(array)
+        if self._prepare is None:  # In the successor, finding a new array's type is slow.
+            key = array.shape, array.strides, array.dtype, type(array)
+            if array.dtype.kind not in "biufc" or getattr(array, "_is_read_only", False):
+                return False
+            found = self._layouts.get(key) or self._learn(key, array, array.dtype, array.strides)
+            return self._add_layout(call, found, ptr or 0)
         call.key.append(kernel_type(array)._code)
         call.values += 0, 0, array.size, array.dtype.itemsize, ptr
         call.values += array.shape
@@ -159,6 +176,8 @@ class Reader:
 
     def _add_layout(self, call: Call, found: tuple[Any, Any, Any], ptr: int) -> bool:
         call.key.append(found[0])
+        if self._prepare is None:  # The successor has another type for memory that is not aligned.
+            return not ptr % found[1][3]
         call.values += found[1]
         call.values.append(ptr)
         call.values += found[2]
@@ -174,8 +193,10 @@ class Reader:
         else:
             # Libraries differ in how they export axes of length 0 or 1 and odd strides. So Numba
             # is asked what it makes of this layout.
-            kind, values = self._typeof(array), []
-            self._prepare(types.SimpleNamespace(extensions=()), kind, array, _NO_ORDER, [], values)
+            kind, values = self._typeof(array), [0, 0, 0, itemsize]
+            if self._prepare is not None:
+                values, kernel = [], types.SimpleNamespace(extensions=())
+                self._prepare(kernel, kind, array, _NO_ORDER, [], values)
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
         part_of_key = self._keys.setdefault((kind, *key[2:]), object())
@@ -193,4 +214,7 @@ class Reader:
         if kind.__module__.startswith("torch") and kind in tensors.loaded().plain_classes:
             self._tensor_classes = tensors.loaded().plain_classes
             return True
-        return False
+        if self._prepare is None and "numba.cuda" in sys.modules:
+            arrays = arrays_of(named(NUMBA))
+            self._other_classes = arrays.array_class, arrays.view_class
+        return kind in self._other_classes

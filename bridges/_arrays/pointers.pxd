@@ -8,6 +8,7 @@ from bridges._pool.uses cimport note_address_read
 
 cdef class Pointer(Owner):
     cdef readonly object ptr, keeps
+    cdef public object _owner
     cdef public long long size
     cdef readonly int device_id
     cdef public Block within
@@ -21,6 +22,8 @@ cpdef Pointer pointer_to(type kind, ptr, long long size, int device, keeps)
 cpdef Pointer pointer_owning(type kind, Block block, int device)
 @cython.locals(pointer=Pointer, owner=Owner)
 cpdef Block block_of(keeper)
+@cython.locals(part=Pointer)
+cpdef Pointer part_of(Pointer whole, offset, size)
 cpdef hand_out(Pointer pointer)
 
 

@@ -23,7 +23,8 @@ class Pointer(Owner):
     the pointer that it was cut from as its `parent`, whose `refct` counts such slices as in Numba.
     """
 
-    __slots__ = ("device_id", "keeps", "parent", "ptr", "refct", "size", "within")
+    __slots__ = ("_owner", "device_id", "keeps", "parent", "ptr", "refct", "size", "within")
+    _owner: Any  # Only slices and `as_cuda_array` set this, as in Numba.
     ptr: int
     size: int
     device_id: int
@@ -45,7 +46,7 @@ class Pointer(Owner):
 
 def pointer_to(kind: Any, ptr: int, size: int, device: int, keeps: object) -> Pointer:
     pointer: Pointer = kind.__new__(kind)
-    pointer.block = pointer.parent = None
+    pointer.block = pointer.parent = pointer._owner = None
     pointer.ptr = ptr
     pointer.size = size
     pointer.device_id = device
@@ -59,6 +60,17 @@ def pointer_owning(kind: Any, block: Block, device: int) -> Pointer:
     pointer = pointer_to(kind, block.ptr, block.nbytes, device, None)
     pointer.block = pointer.within = block
     return pointer
+
+
+def part_of(whole: Pointer, offset: int, size: int) -> Pointer:
+    """As in Numba, a part has the owner of the whole as its own."""
+    keeps, owner = whole.keeps if whole.block is None else whole, whole._owner
+    part = pointer_to(type(whole), whole.ptr + offset, size, whole.device_id, keeps)
+    part._owner = owner = whole if owner is None else owner
+    if isinstance(owner, Pointer):
+        part.parent = owner
+        part.parent.refct += 1
+    return part
 
 
 def block_of(keeper: object) -> Block | None:
@@ -102,7 +114,6 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
     """Each Numba has a MemoryPointer of its own, and so needs a subclass of its own."""
 
     class MemoryPointer(Pointer, driver.MemoryPointer):
-        _owner: Any = None  # Only slices and `as_cuda_array` set this, as in Numba.
         __init__ = object.__init__
 
         @property
@@ -134,13 +145,7 @@ def pointer_class(driver: Any, gpus: Any) -> Any:
                 return super().view(start, stop)  # This raises Numba's error.
             if not self.ptr:
                 return self
-            keeps, owner = self.keeps if self.block is None else self, self.owner
-            view: Any = pointer_to(type(self), self.ptr + int(start), size, self.device_id, keeps)
-            view._owner = owner
-            if isinstance(owner, Pointer):
-                view.parent = owner
-                owner.refct += 1
-            return view
+            return part_of(self, int(start), size)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             raise TypeError(

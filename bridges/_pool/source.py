@@ -93,6 +93,13 @@ class Source:
     def usage(self) -> Usage:
         return Usage(self.taken_bytes, self.taken_bytes)
 
+    def used_bytes(self) -> int:
+        """The `used` of `usage`, where that is quicker to tell alone."""
+        return max(self.taken_bytes, self.usage().used or 0)
+
+    def leave_idle_to_library(self) -> None:
+        """From now on, all that is idle counts as the cache of the source's own library."""
+
     def surely_fits(self, nbytes: int, limit: int) -> bool:
         """Whether a request is within the limit, where that is quicker to tell than `usage`."""
         return False

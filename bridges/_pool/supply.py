@@ -164,7 +164,7 @@ class Supply:
         return max(self.taken_bytes(), usage.used or 0)
 
     def bytes_in_use(self) -> int:
-        return self.used(self.usage()) - sum([region.size for region in self._held.regions()])
+        return sum([source.used_bytes() for source in self.sources()]) - self._held.nbytes()
 
     def restart_peak(self) -> None:
         self.source.restart_peak()

@@ -14,9 +14,9 @@ cdef class Surplus:
     cdef Supply _supply
     cdef Streams _streams
     cdef long long _total_left
-    cdef public long long large, owed, in_new_slabs
+    cdef public long long large, for_keepers, owed, in_new_slabs
     cdef long long _owed_when_asked
-    cdef object _card_bytes, _for_keepers, _grown, _left, _left_elsewhere, _total, _idle, _slack, _gave_at, _reasons
+    cdef object _card_bytes, _grown, _left, _left_elsewhere, _total, _idle, _slack, _gave_at, _reasons
 
     cdef handed_out(self, Region region)
     @cython.locals(is_keeper=cython.bint, is_much=cython.bint)

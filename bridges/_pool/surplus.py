@@ -32,7 +32,7 @@ class Surplus:
     def __init__(self, held: Held, supply: Supply) -> None:
         self._held, self._supply, self._streams = held, supply, held.streams
         self._card_bytes = held.streams.gpu.total_bytes
-        self._for_keepers = min(GIB, self._card_bytes // 10)
+        self.for_keepers = min(GIB, self._card_bytes // 10)
         self.large = 1 << 62  # This follows the pool's terms.
         self.owed = 0  # What is held or idle, and would have gone back to the card without us.
         self._owed_when_asked = 0
@@ -69,7 +69,7 @@ class Surplus:
         self._grown, self._total, self._idle, self.in_new_slabs = min(grown, idle), total, idle, 0
         if idle < max(least, self._worth_a_wait(library)):
             return False
-        if library in _KEEPERS and max(nbytes, source.largest_idle_slab()) < self._for_keepers:
+        if library in _KEEPERS and max(nbytes, source.largest_idle_slab()) < self.for_keepers:
             return False  # Their idle memory may lie in pieces, which a trim would not free.
         saving = grown + nbytes if source.can_shrink else idle  # Later it would be too late.
         if grown < least and (saving < least or source.has_room(nbytes, on_legacy)):
@@ -92,7 +92,7 @@ class Surplus:
         if owed > fifth or (is_full and is_mostly_owed):
             return self._wait_in_a_free(is_turn, is_patient=owed > fifth)
         # PyTorch would grow beside our idle slabs, unless its next tensor happened to fit in one.
-        is_in_the_way = source.grows_unseen and is_mostly_owed and owed >= self._for_keepers
+        is_in_the_way = source.grows_unseen and is_mostly_owed and owed >= self.for_keepers
         if (is_full or is_in_the_way) and owed >= self._slack_now():
             return self._may_give_back(owed, is_mostly_owed)
         return False
@@ -136,7 +136,7 @@ class Surplus:
 
     def _worth_a_wait(self, library: str) -> int:
         """The least saving for which we risk waiting for a stream that we do not know."""
-        return self._for_keepers if library in _KEEPERS else self.large
+        return self.for_keepers if library in _KEEPERS else self.large
 
     def _may_give_back(self, reason: int, is_mostly_owed: bool) -> bool:
         """A loop could give back at every turn, and would then spend its time in the driver.

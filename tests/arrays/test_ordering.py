@@ -1,15 +1,11 @@
 """A kernel or a view waits for its array's producer, whatever is being captured."""
 
 import contextlib
-from types import SimpleNamespace
 
 import cupy
 import pytest
 
 import bridges
-from bridges._arrays import numbas
-from bridges._arrays.numba_arrays import arrays_of
-from bridges._libraries.numba.launches import Launches
 from tests.support import address, allocate
 
 pytestmark = pytest.mark.fake
@@ -55,19 +51,6 @@ def test_the_default_stream_is_refused_for_an_array_that_a_graph_writes(kernel):
     with capturing(non_blocking=True) as stream, stream:
         with pytest.raises(bridges.BridgesError, match="outside that graph"):
             bridges.to_numba(allocate("cupy", 8))
-
-
-def test_a_launch_of_numba_cuda_mlir_waits_for_pytorchs_stream(fake):
-    """Its launcher needs a GPU, so this calls what we put around it."""
-    import torch
-
-    launches = Launches(arrays_of(numbas.preferred()))
-    launch, handle = launches.for_mlir(lambda *_: None), fake.new_stream(non_blocking=True)
-    with torch.cuda.stream(producer := torch.cuda.Stream()):
-        tensor = allocate("torch", 8)
-        written = fake.run(address(tensor), 8, producer.cuda_stream)
-        launch(SimpleNamespace(_launch_stream=handle, _extensions=[]), tensor)
-    assert written in fake.on_stream(handle)
 
 
 def test_a_view_on_the_default_stream_is_ordered_while_a_blocking_stream_captures(fake):

@@ -1,6 +1,7 @@
 """numba-cuda's kernels are really compiled. Loading one is faked, and a launch only queues work."""
 
 import itertools
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,8 @@ def fake_loading(driver, codegen):
         device = codegen.devices.get_context().device.id
         if device not in library._cufunc_cache:
             handle = next(_handles)
-            kernel = SimpleNamespace(handle=handle)
+            attributes = SimpleNamespace(max_threads_per_block=1024)
+            kernel = SimpleNamespace(handle=handle, attributes=attributes)
             module = SimpleNamespace(initialized=True)
             function = SimpleNamespace(handle=handle, kernel=kernel, module=module)
             library._cufunc_cache[device] = function
@@ -70,3 +72,25 @@ def fake_exports(driver, cupy):
     cupy.ndarray.__cuda_array_interface__ = property(lambda a: interface(a) | {"version": 3})
     cupy.ndarray.__dlpack__ = export
     cupy.ndarray.__dlpack_device__ = lambda array: (2, array.data.device_id)
+
+
+def fake_mlir_launcher(driver, descriptor):
+    """Like the compiled one, it reads each array's interface, and may choose the stream."""
+
+    class LaunchConfiguration:
+        def __init__(self, dispatcher, grid, block, stream, shared, cluster):
+            if not (stream is None or isinstance(stream, int) or hasattr(stream, "ptr")):
+                raise TypeError(f"Unsupported stream type {type(stream)}.")
+            self._stream = getattr(stream, "ptr", stream)
+
+        def __call__(self, *arguments, _dispatch_token):
+            stream, packages = self._stream, {type(it).__module__ for it in arguments}
+            if stream is None and "torch" in packages:
+                stream = sys.modules["torch"].cuda.current_stream().cuda_stream
+            elif stream is None and "cupy" in packages:
+                stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+            values = [getattr(it, "__cuda_array_interface__", it) for it in arguments]
+            driver.last_mlir_launch = _dispatch_token, [(type(it), it) for it in values]
+            driver.run(0, 0, stream or 0)
+
+    descriptor.LaunchConfiguration = LaunchConfiguration

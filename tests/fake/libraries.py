@@ -279,6 +279,7 @@ FAKES = {
     "numba.cuda.codegen": kernels.fake_loading,
     "numba.cuda.cudadrv.devicearray": kernels.fake_reading,
     "numba.cuda.dispatcher": kernels.fake_launching,
+    "numba_cuda_mlir.descriptor": kernels.fake_mlir_launcher,
     "bridges._cuda.presence": fake_device_files,
     "cupy": fake_cupy,
     "rmm": fake_rmm,

@@ -142,3 +142,18 @@ def test_no_block_lands_in_a_pool_that_is_kept_for_emergencies():
                 arrays.append(allocate("cupy", 6 * MIB))
                 assert not start <= address(arrays[-1]) < start + 100 * MIB
     """)
+
+
+def test_cupys_free_all_blocks_leaves_pytorch_a_cache_that_is_mostly_its_own():
+    script("""
+        import bridges, cupy, torch
+        from tests.support import MIB, allocate
+        bridges.install()
+        allocate("torch", 100 * MIB), allocate("cupy", 2 * MIB)
+        pool, reserved = cupy.get_default_memory_pool(), torch.cuda.memory_reserved()
+        pool.free_all_blocks()
+        assert (pool.total_bytes(), torch.cuda.memory_reserved()) == (0, reserved)
+        allocate("cupy", 300 * MIB)
+        pool.free_all_blocks()
+        assert (pool.total_bytes(), torch.cuda.memory_reserved()) == (0, 0)
+    """)

@@ -13,6 +13,7 @@ from bridges.errors import MissingPackageError
 # With the package that each needs besides Numba and CuPy.
 SECTIONS = {
     "calls": "rmm",
+    "everyday": "rmm",
     "overlap": "torch",
     "features": None,
     "peak": "torch",

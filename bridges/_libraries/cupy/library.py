@@ -159,7 +159,7 @@ class CupyLibrary(Library):
             if not is_source and memory_pool is not cupy.get_default_memory_pool():
                 return result
             if call == "free_all_blocks":
-                pool.trim()
+                _free_all_blocks(pool)
             elif call == "set_limit":
                 self.serve(pool)
             elif call == "get_limit":
@@ -206,11 +206,23 @@ def _own_pools() -> list[Any]:
     return [memory_pool for memory_pool in pools if memory_pool is not None]
 
 
+def _free_all_blocks(pool: DevicePool) -> None:
+    """People call this in every step, to make room for PyTorch. That must not cost it its cache."""
+    pool.drain()
+    usage = pool.usage()
+    ours = usage.idle_bytes() - usage.also_idle
+    if ours < min(usage.also_idle, pool.surplus.for_keepers):
+        pool.call_held(pool.source.leave_idle_to_library)
+        pool.call_held(pool.supply.trim_others)
+    else:
+        pool.trim()
+
+
 def _figure(call: str, pool: DevicePool, beside: Any) -> int:
     """`beside` is CuPy's default pool if that is not a source. It may have arrays from earlier."""
-    used, usage = figures.used_bytes(pool), pool.usage()
+    earlier = 0 if beside is None else getattr(memory_pools.unpatched, call)(beside)
+    if call == "used_bytes":
+        return earlier + figures.used_bytes(pool)
+    usage = pool.usage()
     total = usage.reserved or usage.used or pool.supply.taken_bytes()
-    if beside is not None:
-        used += memory_pools.unpatched.used_bytes(beside)
-        total += memory_pools.unpatched.total_bytes(beside)
-    return {"used_bytes": used, "total_bytes": total, "free_bytes": total - used}[call]
+    return earlier + total - (figures.used_bytes(pool) if call == "free_bytes" else 0)

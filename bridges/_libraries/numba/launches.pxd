@@ -14,8 +14,14 @@ cdef class Launches:
     cdef public ShortWay short_way
     cdef object _arrays
 
-    @cython.locals(short_way=ShortWay, call=Call)
+    @cython.locals(work=Work)
     cdef _launch(self, original, config, tuple given)
+    @cython.locals(short_way=ShortWay, call=Call)
+    cdef _launch_for_all(self, original, config, tuple given)
+    @cython.locals(short_way=ShortWay, call=Call)
+    cdef bint _try_short_way(self, config, tuple given, stream) except -1
+    @cython.locals(short_way=ShortWay)
+    cdef _launch_by_numba(self, Work work, stream, original, config, given, passed)
     @cython.locals(work=Work)
     cdef _copy(self, original, tuple given, dict named)
     cdef _leave_to_numba(self, Work work, stream, call, tuple given, dict named)

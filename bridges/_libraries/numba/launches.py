@@ -14,7 +14,6 @@ from bridges._arrays.arguments import Arguments, Work
 from bridges._arrays.importing import view_for
 from bridges._arrays.launch import ShortWay
 from bridges._arrays.numba_arrays import Arrays
-from bridges._arrays.ordering import order
 from bridges._arrays.pointers import Pointer, block_of
 from bridges._cuda import api
 from bridges._cuda.context import device_of
@@ -23,6 +22,8 @@ from bridges._pool.uses import mark_in_call
 
 Function = Callable[..., Any]
 _CACHED_ADDRESS = "_strided_memory_view_shim"
+_CHOSEN = "_bridges_for_all"  # The attribute of a dispatcher that has what `forall` chose.
+_NOTHING: dict[object, Any] = {}
 COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
 _device_of, _ndarray = device_of, np.ndarray  # Compiled code reaches these without a look-up.
 
@@ -33,8 +34,8 @@ class Launches:
         self.short_way: ShortWay | None = None  # It is set only while `fast_launch` is on.
         self._arrays = arrays
 
-    def for_numba(self, original: Function) -> Function:
-        """Replaces `__call__` of what `kernel[grid, block]` gives in numba-cuda."""
+    def for_launch(self, original: Function) -> Function:
+        """Replaces `__call__` of what `kernel[grid, block]` gives."""
 
         def launch(config: Any, *given: Any) -> Any:
             return self._launch(original, config, given)
@@ -42,23 +43,10 @@ class Launches:
         return functools.update_wrapper(launch, original)
 
     def for_all(self, original: Function) -> Function:
-        """Replaces `__call__` of what `kernel.forall(count)` gives, which reads the types first."""
+        """Replaces `__call__` of what `kernel.forall(count)` gives."""
 
         def launch(config: Any, *given: Any) -> Any:
-            stream = handle_of(config.stream or None)
-            return original(config, *[self._readable(argument, stream) for argument in given])
-
-        return functools.update_wrapper(launch, original)
-
-    def for_mlir(self, original: Function) -> Function:
-        """The same for numba-cuda-mlir, whose own launch is compiled already."""
-
-        def launch(config: Any, *given: Any) -> Any:
-            stream = handle_of(config._launch_stream or None)
-            work = self._work_for(config._extensions, given)
-            if any(map(tensors.is_tensor, work.others)):  # It knows nothing of PyTorch's streams.
-                order(tensors.loaded().current_stream(work.device), stream, work.device)
-            return self._leave_to_numba(work, stream, original, (config, *given), {})
+            return self._launch_for_all(original, config, given)
 
         return functools.update_wrapper(launch, original)
 
@@ -71,19 +59,52 @@ class Launches:
         return functools.update_wrapper(copy, original)
 
     def _launch(self, original: Function, config: Any, given: tuple[Any, ...]) -> Any:
-        # Asking the stream for its `handle` would run an import.
-        short_way, stream = self.short_way, config.stream.__cuda_stream__()[1]
-        call = None if short_way is None else short_way.launch(config, given, stream)
-        if call is not None:
-            self.arguments.after(call)
+        stream = config.stream.__cuda_stream__()[1]  # Asking for its `handle` would run an import.
+        if self._try_short_way(config, given, stream):
             return None
         readable = tuple([self._readable(argument, stream) for argument in given])
         work = self._work_for(config.dispatcher.extensions, readable)
-        result = self._leave_to_numba(work, stream, original, (config, *readable), {})
-        if short_way is not None:
-            short_way.learn(config, given)
+        result = self._launch_by_numba(work, stream, original, config, given, readable)
         for argument in work.others:  # A launch that we cannot read must ask for the address again.
             getattr(argument, "__dict__", {}).pop(_CACHED_ADDRESS, None)
+        return result
+
+    def _launch_for_all(self, original: Function, config: Any, given: tuple[Any, ...]) -> Any:
+        """Numba works out the kernel and the size of a block in every call. We remember them."""
+        short_way, dispatcher, count = self.short_way, config.dispatcher, config.ntasks
+        call = None if short_way is None or not count else short_way.read(given)
+        key = None if call is None else (config.thread_per_block, config.sharedmem, *call.key)
+        chosen = getattr(dispatcher, _CHOSEN, _NOTHING).get(key)
+        if chosen is None:
+            stream = handle_of(config.stream) if hasattr(config.stream, "__cuda_stream__") else 0
+            result = original(config, *[self._readable(argument, stream) for argument in given])
+            if key is not None:
+                kernel = dispatcher if dispatcher.specialized else dispatcher.specialize(*given)
+                chosen = kernel, config._compute_thread_per_block(kernel)
+                vars(dispatcher).setdefault(_CHOSEN, {})[key] = chosen
+            return result
+        kernel, threads = chosen
+        grid = (count + threads - 1) // threads
+        return kernel[grid, threads, config.stream, config.sharedmem](*given)
+
+    def _try_short_way(self, config: Any, given: tuple[Any, ...], stream: int) -> bool:
+        short_way = self.short_way
+        call = None if short_way is None else short_way.launch(config, given, stream)
+        if call is not None:
+            self.arguments.after(call)
+        return call is not None
+
+    def _launch_by_numba(
+        self, work: Work, stream: int, original: Function, config: Any, given: Any, passed: Any
+    ) -> Any:
+        result = self._leave_to_numba(work, stream, original, (config, *passed), {})
+        short_way = self.short_way
+        if short_way is not None:
+            try:
+                mark_in_call(work.blocks, True)  # Finding an array's type may read its address.
+                short_way.learn(config, given)
+            finally:
+                mark_in_call(work.blocks, False)
         return result
 
     def _copy(self, original: Function, given: tuple[Any, ...], named: dict[str, Any]) -> Any:

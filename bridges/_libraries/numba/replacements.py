@@ -6,22 +6,24 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from bridges._arrays import launch
 from bridges._arrays.contexts import Contexts
+from bridges._arrays.launch import ShortWay
+from bridges._arrays.launch_mlir import MlirWay
+from bridges._arrays.launch_numba import NumbaWay
 from bridges._arrays.numba_arrays import arrays_of
-from bridges._arrays.numbas import NUMBA, NumbaPackage
+from bridges._arrays.numbas import MLIR, NUMBA, NumbaPackage
 from bridges._base.packages import LIBRARIES
 from bridges._libraries import patches
 from bridges._libraries.numba.constructors import Constructors
 from bridges._libraries.numba.launches import COPIES, Launches
+from bridges._libraries.numba.methods import Methods
+from bridges._libraries.numba.mlir_launches import MlirLaunches
 from bridges._pool.library import Library
 from bridges._pool.options import Options
 
-_KEEPING, _FASTER_LAUNCHES = (
-    "following the streams of kernels, and keeping their foreign arguments",
-    "faster launches",
-)
-_FASTER_ARRAYS = "faster new arrays"
+# The versions whose private code we have read, and whose results our tests compare with ours.
+VERSIONS = {NUMBA: ("0.30.",), MLIR: ("0.6.",)}
+_KEEPING = "following the streams of kernels, and keeping their foreign arguments"
 
 
 class Replacements:
@@ -30,13 +32,14 @@ class Replacements:
         self._patches: list[tuple[patches.Patch, object]] = []
         self._contexts: Contexts | None = None
         self._launches: Launches | None = None
-        self._short_way: launch.ShortWay | None = None
+        self._short_way: ShortWay | None = None
         with patches.feature(library, _KEEPING):
             self._prepare_launches()
-        if numba.name == NUMBA:
-            with patches.feature(library, _FASTER_LAUNCHES):
-                self._prepare_short_way()
-        with patches.feature(library, _FASTER_ARRAYS):
+        with patches.feature(library, "faster launches"):
+            self._prepare_short_way()
+        with patches.feature(library, "faster slices, copies and fills"):
+            self._prepare_methods()
+        with patches.feature(library, "faster new arrays"):
             self._prepare_constructors()
 
     def apply(self, options: Options) -> None:
@@ -55,29 +58,53 @@ class Replacements:
             self._contexts.forget()
 
     def _prepare_launches(self) -> None:
-        launches = Launches(arrays_of(self._numba))
         if self._numba.name == NUMBA:
-            configured = self._numba.module("dispatcher")._LaunchConfiguration
-            self._replace([configured], "__call__", launches.for_numba)
-            self._replace([self._numba.module("dispatcher").ForAll], "__call__", launches.for_all)
+            launches, module = Launches(arrays_of(self._numba)), self._numba.module("dispatcher")
+            self._replace([module._LaunchConfiguration], "__call__", launches.for_launch)
+            self._replace([module.ForAll], "__call__", launches.for_all)
         else:
-            configured = importlib.import_module("numba_cuda_mlir.descriptor")._ArgMarshaller
-            if not hasattr(configured(None), "_launch_stream"):
+            launches = MlirLaunches(arrays_of(self._numba))
+            module = importlib.import_module("numba_cuda_mlir.descriptor")
+            if not hasattr(module._ArgMarshaller(None), "_launch_stream"):
                 raise AttributeError("its launches have no _launch_stream")
-            self._replace([configured], "__call__", launches.for_mlir)
+            self._replace([module._ArgMarshaller], "__call__", launches.for_launch)
         self._launches = launches
         for name in COPIES:
             self._replace([self._numba.driver], name, launches.for_copy)
 
     def _prepare_short_way(self) -> None:
-        version = importlib.import_module("numba_cuda").__version__
-        if not version.startswith(launch.VERSIONS):
-            raise LookupError(f"they have not been compared with those of numba-cuda {version}")
-        if self._launches is None:
+        launches, arrays = self._launches, arrays_of(self._numba)
+        self._check_version()
+        if launches is None:
             raise LookupError("its launches cannot be seen")
-        self._short_way = launch.ShortWay(
-            arrays_of(self._numba), self._get_contexts(), self._launches.arguments
-        )
+        way = MlirWay if isinstance(launches, MlirLaunches) else NumbaWay
+        self._short_way = way(arrays, self._get_contexts(), launches.arguments)
+        if isinstance(launches, MlirLaunches):
+            module = importlib.import_module("numba_cuda_mlir.descriptor")
+            self._replace([module.MLIRDispatcher], "__getitem__", launches.for_brackets)
+            self._replace([module], "_sync_cuda_array_interface_stream", launches.for_wait)
+
+    def _prepare_methods(self) -> None:
+        arrays, contexts = arrays_of(self._numba), self._get_contexts()
+        self._check_version()
+        runtime = self._numba.module("cudadrv.devices")._Runtime
+        self._replace([runtime], "_get_or_create_context_uncached", contexts.look_up)
+        self._replace([runtime], "ensure_context", contexts.ensure)
+        if self._launches is None or not arrays.fast:
+            raise TypeError("its launches or its arrays have other private parts")
+        if self._numba.name == NUMBA:
+            methods = Methods(arrays, contexts, self._launches.arguments)
+            base = self._numba.module("cudadrv.devicearray").DeviceNDArrayBase
+            self._replace([base], "__init__", methods.constructor)
+            self._replace([base], "copy_to_device", methods.copy_to_device)
+            self._replace([arrays.array_class], "__getitem__", methods.get_item)
+            self._replace([arrays.array_class], "_do_setitem", methods.set_item)
+
+    def _check_version(self) -> None:
+        package = LIBRARIES[self._numba.name]
+        version = importlib.import_module(package.package).__version__
+        if not version.startswith(VERSIONS[self._numba.name]):
+            raise LookupError(f"they have not been compared with {package.pip_name} {version}'s")
 
     def _prepare_constructors(self) -> None:
         arrays = arrays_of(self._numba)

@@ -128,7 +128,13 @@ class TorchSource(SlabSource):
     def free_idle_slabs(self) -> None:
         if not (lost_devices or routing.under_way):
             self._calls.empty_cache()
+        self.leave_idle_to_library()
+
+    def leave_idle_to_library(self) -> None:
         self._most_taken = self.taken_bytes
+
+    def used_bytes(self) -> int:
+        return self.taken_bytes
 
     def has_room(self, nbytes: int, on_legacy: bool) -> bool:
         """We know only the slabs that we have used. Asking is slow, but a trim is slower."""
