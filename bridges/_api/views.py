@@ -41,8 +41,7 @@ def _to_numba(array: Any, stream: Any) -> Any:
         return view_for(arrays, array, handle_of(stream), arrays.numba.stream(stream))
     data = array.data
     memory, device = data.mem, data.device_id
-    key = array.shape, array.strides, array.dtype
-    template = arrays.seen.get(key) or arrays.first_seen(*key)
+    template = arrays.template_of(array.shape, array.strides, array.dtype)
     if type(memory) is _loaded.cupy_shared:
         keeps = memory._owner
         fix_last_owner(block_of(keeps))

@@ -13,7 +13,8 @@ cdef class MlirPlan(Plan):
 
 
 cdef class MlirWay(ShortWay):
-    cdef object _typeof, _planners
+    cdef object _typeof, _planners, _settings
 
     cdef dispatcher_of(self, config)
     cdef Plan plan_for(self, config, tuple arguments, device)
+    cdef _wait_for_producers(self, Call call, stream)

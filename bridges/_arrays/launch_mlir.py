@@ -48,6 +48,7 @@ class MlirWay(ShortWay):
         ShortWay.__init__(self, Reader(arrays, None), contexts, arguments)
         module = importlib.import_module("numba_cuda_mlir.descriptor")
         self._typeof, self._planners = module.typeof, module._planner_registry
+        self._settings = module.cuda_config
 
     def dispatcher_of(self, config: Any) -> Any:
         dispatcher = config._dispatcher
@@ -71,6 +72,11 @@ class MlirWay(ShortWay):
             return None
         needs_converting = any([type(argument) in _CONVERTED for argument in arguments])
         return MlirPlan(dispatcher, config._dispatch_token_for(kinds), needs_converting)
+
+    def _wait_for_producers(self, call: Call, stream: int) -> None:
+        if not self._settings.CUDA_ARRAY_INTERFACE_SYNC:  # The user has turned those waits off.
+            call.has_cupys, call.producers = False, None
+        ShortWay._wait_for_producers(self, call, stream)
 
 
 def _converted(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

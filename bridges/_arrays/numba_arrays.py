@@ -21,8 +21,7 @@ from bridges._arrays.view_class import read_only_type, view_class
 _MOST_LAYOUTS = 4096
 # Arrays of one template share their `_dummy`. Under this name it has their type for kernels.
 _KNOWN_TYPE = "_bridges_known_type"
-_RECORD = np.dtypes.VoidDType
-_new = object.__new__
+_new, _dtype = object.__new__, np.dtype
 
 
 class Template:
@@ -45,7 +44,7 @@ class Arrays:
         self.pointer_class = numba.pointer_class
         self.library = numba.name
         # This is for keys whose types are known to be right, and is quicker than `template`.
-        self.seen: dict[tuple[Any, ...], Template] = {}
+        self._seen: dict[tuple[Any, ...], Template] = {}
         # The lengths are separate arguments so that 2.0 does not find the entry for 2.
         self._cached = functools.lru_cache(_MOST_LAYOUTS, typed=True)(self._template)
         self.fast = True
@@ -54,10 +53,8 @@ class Arrays:
             self._cached.cache_clear()
 
     def template(self, dtype: Any, strides: Any, order: Any, *shape: Any) -> Template:
-        """Record dtypes are not cached, because an aligned one can equal one that is not."""
-        make = self._template if type(dtype) is _RECORD else self._cached
-        found: Template = make(dtype, strides, order, *shape)
-        return found
+        found: Template = self._cached(dtype, strides, order, *shape)
+        return found if _is_for(found, dtype) else self._template(dtype, strides, order, *shape)
 
     def view(self, template: Template, ptr: int, stream: Any, device: int, keeps: object) -> Any:
         """An array over memory on `device` that `keeps` keeps alive."""
@@ -91,19 +88,23 @@ class Arrays:
 
     def _one_dimensional(self, length: int, dtype: Any) -> Template:
         key = length, dtype
-        template = self.seen.get(key)
-        if template is None:
+        template = self._seen.get(key)
+        if template is None or not _is_for(template, dtype):
             template = self._remember(key, self.template(dtype, None, "C", length))
         return template
 
-    def first_seen(self, shape: Any, strides: Any, dtype: Any) -> Template:
-        return self._remember((shape, strides, dtype), self.template(dtype, strides, "C", *shape))
+    def template_of(self, shape: Any, strides: Any, dtype: Any) -> Template:
+        """For what an array says of itself."""
+        key = shape, strides, dtype
+        template = self._seen.get(key)
+        if template is None or not _is_for(template, dtype):
+            template = self._remember(key, self.template(dtype, strides, "C", *shape))
+        return template
 
     def _remember(self, key: tuple[Any, ...], template: Template) -> Template:
-        if len(self.seen) >= _MOST_LAYOUTS:
-            self.seen.clear()
-        if type(template.dtype) is not _RECORD:
-            self.seen[key] = template
+        if len(self._seen) >= _MOST_LAYOUTS:
+            self._seen.clear()
+        self._seen[key] = template
         return template
 
     def _make(self, kind: Any, template: Template, pointer: Any, stream: Any) -> Any:
@@ -152,6 +153,14 @@ class Arrays:
             return _describe(ours) == _describe(theirs)
         except (AttributeError, TypeError):
             return False
+
+
+def _is_for(template: Template, dtype: Any) -> bool:
+    """Equal dtypes can still differ in their alignment, their unit of time or their metadata."""
+    ours = template.dtype
+    if ours is dtype or not isinstance(dtype, _dtype):
+        return True
+    return ours.str == dtype.str and ours.kind != "V" and not (ours.metadata or dtype.metadata)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ Numba's own flag on an array type stops only a plain store. This imports numba-c
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 from numba.cuda import cache_hints, extending, models, stubs, types
@@ -16,6 +17,15 @@ from numba.cuda.typeconv import Conversion, rules
 _STORES = [cache_hints.stcg, cache_hints.stcs, cache_hints.stwb, cache_hints.stwt]
 # Each of these writes to its first argument.
 _WRITERS = _STORES + [each for each in vars(stubs.atomic).values() if isinstance(each, type)]
+
+
+class ReadOnlyArray(types.Array):
+    """This class tells our views from the arrays that Numba itself takes for read-only."""
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        """Numba makes the types of slices and other views with this."""
+        it = super().copy(*args, **kwargs)
+        return it if it.mutable else ReadOnlyArray(it.dtype, it.ndim, it.layout, readonly=True)
 
 
 class ReadOnlyRecord(types.Record):
@@ -37,8 +47,9 @@ class ReadOnlyField(types.NestedArray):
         self.name, self.mutable = f"readonly {writable.name}", False
 
 
-for _ours, _theirs in ((ReadOnlyRecord, types.Record), (ReadOnlyField, types.NestedArray)):
-    models.register_model(_ours)(default_manager._handlers[_theirs])
+_OURS = ReadOnlyArray, ReadOnlyRecord, ReadOnlyField
+for _kind in _OURS:
+    models.register_model(_kind)(default_manager._handlers[_kind.__base__])
 extending.lower_cast(ReadOnlyRecord, types.Record)(lambda context, builder, old, new, it: it)
 
 
@@ -46,8 +57,11 @@ extending.lower_cast(ReadOnlyRecord, types.Record)(lambda context, builder, old,
 def type_for(writable: Any) -> Any:
     """A signature that was written by hand says nothing about writing, and still accepts this."""
     read_only = _copy(writable)
-    is_array = isinstance(writable, types.Array)
-    for signature in {writable, writable.copy(layout="A") if is_array else writable}:
+    signatures = [writable]
+    if isinstance(writable, types.Array):
+        forms = itertools.product((writable.layout, "A"), (False, True))
+        signatures = [writable.copy(layout=layout, readonly=flag) for layout, flag in forms]
+    for signature in signatures:
         rules.default_type_manager.set_safe_convert(read_only, signature)
     return read_only
 
@@ -58,7 +72,7 @@ def _copy(kind: Any) -> Any:
     if isinstance(kind, types.NestedArray):
         return ReadOnlyField(kind)
     if isinstance(kind, types.Array):
-        return kind.copy(dtype=_copy(kind.dtype), readonly=True)
+        return ReadOnlyArray(_copy(kind.dtype), kind.ndim, kind.layout, readonly=True)
     return kind
 
 
@@ -69,8 +83,7 @@ class _RefuseWrites(rewrites.Rewrite):
     def match(self, function: Any, block: Any, kinds: Any, signatures: Any) -> bool:
         for statement in block.body:
             target = _written_by(statement, kinds)
-            is_array = isinstance(target, types.Array)
-            if isinstance(target, ReadOnlyRecord) or (is_array and not target.mutable):
+            if isinstance(target, _OURS):
                 raise errors.TypingError(f"Cannot modify {target}", loc=statement.loc)
         return False
 

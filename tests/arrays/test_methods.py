@@ -58,7 +58,17 @@ def test_slices_and_their_slices(host, has_stream, data):
         except Exception as error:
             return described(part, whole), type(error)
 
-    both_ways(program)
+    assert "Error:" not in both_ways(program) or not isinstance(keys[0], tuple) or len(keys[0]) > 3
+
+
+@pytest.mark.parametrize("dtype", ["i4", np.dtype("i4", metadata={"unit": "m"}), "M8[s]"])
+def test_a_slice_has_the_very_dtype_and_the_strides_that_numba_gives_it(dtype):
+    def program():
+        cuda.to_device(np.zeros((2, 3, 5), "M8[1000ms]", "F"))[1:]
+        whole = cuda.to_device(np.zeros((2, 3, 5), dtype, "F"))
+        return whole[1:].dtype.str, whole[1:].dtype.metadata, described(whole[:, :, 1], whole)
+
+    assert both_ways(program).startswith("(")
 
 
 @MANY
@@ -68,7 +78,7 @@ def test_other_views(host, method):
         whole = cuda.to_device(host)
         return described(eval(f"whole.{method}"), whole)
 
-    both_ways(program)
+    assert both_ways(program).startswith("(") or not host.flags.c_contiguous
 
 
 @MANY
@@ -83,7 +93,12 @@ def test_copies_into_an_existing_array(host, other, data):
         cuda.synchronize()
         return target.copy_to_host()
 
-    both_ways(program)
+    is_alike = (source.dtype, source.shape, source.strides) == (
+        host.dtype,
+        host.shape,
+        host.strides,
+    )
+    assert both_ways(program) == repr(source) or not is_alike
 
 
 def test_a_copy_on_a_stream_keeps_both_arrays_out_of_reuse(fake):

@@ -92,6 +92,7 @@ def test_values_are_right_on_every_kind_of_stream():
         import torch
         from tests.races import delay
         values, out, other = cupy.zeros(32, "f4"), cupy.zeros(32, "f4"), cuda.stream()
+        values.fill(1)  # Loading that kernel waits for the device.
         with cupy.cuda.Stream(non_blocking=True) as current:
             for number, stream in enumerate([None, None, other, other]):
                 delay(current, 200_000_000)

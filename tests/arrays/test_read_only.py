@@ -103,6 +103,12 @@ if not MLIR:  # That Numba checks no store, with or without us.
         with pytest.raises(Exception, match="readonly"):
             kernel_of(statement)(ARGUMENTS[argument](), 0)
 
+    def test_an_array_that_is_passed_bare_stays_as_numba_has_it():
+        view = ARGUMENTS["numbers"]()
+        bare = Exporter(view, shape=(4,), typestr="<i4", data=(address(view), True))
+        kernel_of("cuda.atomic.add(it, 0, 1)")(bare, 0)
+        assert FAKE or view[0] == 1
+
     @pytest.mark.parametrize(
         ("argument", "statement"),
         [

@@ -65,7 +65,7 @@ class Methods:
         self, array: Any, shape: Any, strides: Any, dtype: Any, stream: Any, pointer: Any
     ) -> bool:
         is_plain = type(shape) is tuple and type(strides) is tuple and len(shape) == len(strides)
-        if pointer is None or not is_plain:
+        if pointer is None or not is_plain or type(array) is not self._arrays.array_class:
             return False
         try:
             template = self._arrays.template(dtype, strides, "C", *shape)
@@ -88,19 +88,19 @@ class Methods:
             return None
         if not shape or min(whole.strides) <= 0:
             return None
-        if 1 in shape and not _has_only_ranges(key):  # Numba gives that axis another stride.
-            return None
-        dtype = array.dtype
-        template = arrays.seen.get((shape, strides, dtype)) or arrays.first_seen(
-            shape, strides, dtype
-        )
+        template = arrays.template_of(shape, strides, array.dtype)
         if not (template.nbytes and template.is_forwards):
             return None
+        if (1 in shape or len(shape) > 1) and not _has_only_ranges(key):
+            flags = template.attributes["_dummy"].flags
+            if 1 in shape or (flags["F_CONTIGUOUS"] and not flags["C_CONTIGUOUS"]):
+                return None  # Numba gives such a part other strides than NumPy does.
         self._contexts.current()
         return arrays.build(template, part_of(data, offset, template.nbytes), array.stream)
 
     def _fill(self, array: Any, key: Any, value: Any, stream: Any) -> bool:
-        part = self._slice(array, key) if can_fill(array.dtype, value) else None
+        is_plain = not stream or type(stream) is self._driver.Stream
+        part = self._slice(array, key) if is_plain and can_fill(array.dtype, value) else None
         if part is None or not (part.ndim == 1 or _is_dense(part)):
             return False
         if part.ndim > 1:
@@ -114,7 +114,7 @@ class Methods:
     def _copy(self, array: Any, source: Any, stream: Any) -> bool:
         """Between two dense arrays of one layout, of which the second may be on the host."""
         is_on_host = type(source) is _ndarray
-        if not (is_on_host or type(source) is self._arrays.array_class) or not _is_dense(array):
+        if not (is_on_host or type(source) is self._arrays.array_class):
             return False
         if (source.shape, source.strides, source.dtype) != (
             array.shape,
@@ -122,7 +122,9 @@ class Methods:
             array.dtype,
         ):
             return False
-        if not (source.size and (not stream or type(stream) is self._driver.Stream)):
+        if not (
+            source.size and _is_dense(array) and (not stream or type(stream) is self._driver.Stream)
+        ):
             return False
         self._contexts.current()
         handle = int(stream.handle or 0) if stream else 0

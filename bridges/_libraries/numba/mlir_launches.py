@@ -37,15 +37,20 @@ class MlirLaunches(Launches):
     def for_wait(self, original: Function) -> Function:
         """Replaces the library's wait on the host for an argument's stream by one on the GPU."""
 
+        numba = self._arrays.numba
+        own_class = numba.module("cudadrv.devicearray").DeviceNDArrayBase
+
         def wait(argument: Any) -> None:
             stream = getattr(_thread, "stream", None)
-            is_numbas = getattr(argument, "__cuda_ndarray__", False)
-            if stream is None or not (is_numbas or foreign.is_cupy_array(argument)):
+            is_numbas = hasattr(argument, "__cuda_ndarray__") and not isinstance(
+                argument, own_class
+            )
+            if stream is None or not numba.driver.config.CUDA_ARRAY_INTERFACE_SYNC:
                 original(argument)
-            elif not isinstance(argument, self._arrays.array_class):
-                producer = foreign.describe(argument, None).stream
-                if producer or not is_numbas:
-                    order(producer or LEGACY, stream, api.current_device())
+            elif foreign.is_cupy_array(argument) or (is_numbas and argument.stream):
+                order(foreign.describe(argument, None).stream or 0, stream, api.current_device())
+            elif not is_numbas:
+                original(argument)
 
         return functools.update_wrapper(wait, original)
 
