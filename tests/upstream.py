@@ -105,6 +105,7 @@ def main():
             f"{name}: {passed} passed, {len(failed)} failed, {len(excused)} of them for IPC",
             flush=True,
         )
+        print(*(f"  {test}" for test in sorted(failed)), sep="\n", flush=True)
         failures[name] = {test: why for test, why in failed.items() if test not in excused}
     suspects = sorted(set().union(*failures.values()))
     built_in = run("default", suspects, min(len(suspects), arguments.workers)) if suspects else {}

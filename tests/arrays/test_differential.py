@@ -119,6 +119,7 @@ def outcome(way, array, scalar, expected):
     ],
 )
 def test_the_outcome_is_the_same_as_without_us_or_is_numpys(library, way):
+    bridges.install()  # Otherwise JAX would start by taking most of the card.
     rng, right = random.Random(f"{library} {way}"), 0
     dtypes, names = (rng.sample([*each], len(each)) * 4 for each in (DTYPES[library], LAYOUTS))
     count = max(len(DTYPES[library]), len(LAYOUTS))

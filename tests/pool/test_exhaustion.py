@@ -11,7 +11,7 @@ import pytest
 
 import bridges
 from bridges._base.sizes import Share, parse_size
-from tests.support import FAKE, GIB, LIBRARIES, MIB, allocate, run, script
+from tests.support import FAKE, GIB, LIBRARIES, MIB, allocate, on_device, run, script
 
 LIMIT = 320 * MIB
 
@@ -65,6 +65,7 @@ def test_a_share_is_of_the_card(pool):
 @pytest.mark.parametrize("pieces", [1, 32])
 def test_libraries_take_turns_with_70_percent_of_the_limit(pool, pieces):
     bridges.install(limit=LIMIT)
+    on_device(pool).surplus.for_keepers = GIB  # It is that on a real card.
     for first, second in (("cupy", "numba"), ("numba", "cupy")):
         arrays = [allocate(first, 224 * MIB // pieces) for _ in range(pieces)]
         del arrays

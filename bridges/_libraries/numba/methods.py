@@ -13,7 +13,6 @@ from bridges._arrays.arguments import Arguments, Work
 from bridges._arrays.contexts import Contexts
 from bridges._arrays.numba_arrays import Arrays, Template
 from bridges._arrays.pointers import Pointer, part_of
-from bridges._cuda import api
 from bridges._cuda.context import device_of
 from bridges._libraries.numba.filling import can_fill, fill
 
@@ -139,15 +138,13 @@ class Methods:
             name, start = "cuMemcpyDtoD", _address_for(work, source)
         if not (target and start):
             return False
+        copy = getattr(self._driver.driver, f"{name}Async" if stream else name)
         self._arguments.before(work, handle)
         try:
-            if stream:
-                (status,) = getattr(api.cu, name + "Async")(target, start, array.alloc_size, handle)
-            else:
-                (status,) = getattr(api.cu, name)(target, start, array.alloc_size)
+            copy(target, start, array.alloc_size, *([handle] if stream else []))
         finally:
             self._arguments.after(work)
-        return not status
+        return True
 
 
 def _address_for(work: Work, array: Any) -> int:

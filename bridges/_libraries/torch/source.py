@@ -60,6 +60,7 @@ class TorchSource(SlabSource):
         super().__init__(device, "torch")
         self.grows_unseen, self.usual_slab = True, _USUAL_SLAB
         self._calls, self._automatic = calls, automatic
+        self._lent = 0  # Unlike `taken_bytes`, this counts a region from the moment that it is cut.
         self._most_taken = 0  # The most that we have had, or have made it grow by, since a trim.
 
     def why_unavailable(self) -> str:
@@ -85,7 +86,7 @@ class TorchSource(SlabSource):
             self._see_if_expandable(region)
         is_for_us = region.slab_bytes <= max(region.size + 2 * MIB, _USUAL_SLAB)
         grown = region.size if region.is_in_new_slab and is_for_us else 0
-        self._most_taken = max(self._most_taken + grown, self.taken_bytes + region.size)
+        self._most_taken = max(self._most_taken + grown, self._lent)
         return region
 
     def take_from(self, nbytes: int, free_list: int) -> Region:
@@ -100,7 +101,9 @@ class TorchSource(SlabSource):
         try:
             if users_mark is not None:
                 calls.set_mark(MARK)
-            return self._allocate(nbytes, free_list)
+            region = self._allocate(nbytes, free_list)
+            self._lent += region.size
+            return region
         except calls.out_of_memory:
             raise MemoryError from None
         except RuntimeError as error:
@@ -116,6 +119,7 @@ class TorchSource(SlabSource):
     def give_back(self, region: Region) -> None:
         """With its cache off, PyTorch would free the whole slab, with any tensors in it."""
         calls = self._calls
+        self._lent -= region.size
         if calls.is_caching is not False or calls.switch_cache is None:
             calls.delete(region.ptr)
             return
@@ -131,7 +135,7 @@ class TorchSource(SlabSource):
         self.leave_idle_to_library()
 
     def leave_idle_to_library(self) -> None:
-        self._most_taken = self.taken_bytes
+        self._most_taken = self._lent
 
     def used_bytes(self) -> int:
         return self.taken_bytes
@@ -149,9 +153,8 @@ class TorchSource(SlabSource):
             return Usage(0, 0)
         reserved, used, allocations = self._calls.reserved_and_used(self.device)
         idle = max(0, reserved - used)
-        ours = max(0, min(idle, self._most_taken - self.taken_bytes))
-        taken = self.taken_bytes
-        return Usage(taken + ours, taken, also_idle=idle - ours, activity=allocations)
+        ours = max(0, min(idle, self._most_taken - self._lent))
+        return Usage(self._lent + ours, self._lent, also_idle=idle - ours, activity=allocations)
 
     def surely_fits(self, nbytes: int, limit: int) -> bool:
         """Reading PyTorch's figures takes ten times as long as its allocation."""
