@@ -76,6 +76,9 @@ class SlabSource(Source):
             self._is_still_there(start, size)
 
     def has_room(self, nbytes: int, on_legacy: bool) -> bool:
+        return self.surely_has_room(nbytes, on_legacy)
+
+    def surely_has_room(self, nbytes: int, on_legacy: bool) -> bool:
         own = self._own_lists.get(self._key_of_own_list(nbytes, on_legacy))
         if self.is_expandable or self._has_idle_slab(nbytes, own):
             return True
@@ -91,7 +94,10 @@ class SlabSource(Source):
 
     def largest_idle_slab(self) -> int:
         idle = [(size, start) for start, (size, _) in list(self._idle.items())]
-        return max([size for size, start in idle if self._is_still_there(start, size)], default=0)
+        for size, start in sorted(idle, reverse=True):
+            if self._is_still_there(start, size):
+                return size
+        return 0
 
     def _is_still_there(self, start: int, size: int) -> bool:
         """The library frees slabs by itself too."""

@@ -111,6 +111,10 @@ class Source:
     def restart_peak(self) -> None:
         """Bring the `most_used` of `usage` down to what is used now."""
 
+    def surely_has_room(self, nbytes: int, on_legacy: bool) -> bool:
+        """Like `has_room`, where that is quicker to tell than `usage`."""
+        return False
+
     def has_room(self, nbytes: int, on_legacy: bool) -> bool:
         """Whether what is idle can serve a large request. If not, it is trimmed first."""
         return self.usage().idle_bytes() >= nbytes

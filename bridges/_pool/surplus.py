@@ -62,15 +62,23 @@ class Surplus:
 
     def would_grow_beside_idle(self, nbytes: int, library: str, on_legacy: bool) -> bool:
         """This is asked before a large request, and when smaller ones have met many new slabs."""
-        source, usage = self._supply.present(), self._supply.usage()
-        total, least = usage.total_bytes() or 0, max(self.large, self._slack_now())
-        idle = usage.idle_bytes() + idle_in_libraries(source.device)
+        source, least = self._supply.present(), max(self.large, self._slack_now())
+        # The idle memory of those that keep it may lie in pieces, which a trim would not free.
+        is_small = (
+            library in _KEEPERS and max(nbytes, source.largest_idle_slab()) < self.for_keepers
+        )
+        if not self.in_new_slabs:  # Reading the source's figures is slow, so a loop does not.
+            if is_small or (self._grown < least and source.surely_has_room(nbytes, on_legacy)):
+                return False
+        usage = self._supply.usage()
+        total, idle = (
+            usage.total_bytes() or 0,
+            usage.idle_bytes() + idle_in_libraries(source.device),
+        )
         grown = self._grown + max(0, min(self.in_new_slabs, total - self._total, self._idle))
         self._grown, self._total, self._idle, self.in_new_slabs = min(grown, idle), total, idle, 0
-        if idle < max(least, self._worth_a_wait(library)):
+        if is_small or idle < max(least, self._worth_a_wait(library)):
             return False
-        if library in _KEEPERS and max(nbytes, source.largest_idle_slab()) < self.for_keepers:
-            return False  # Their idle memory may lie in pieces, which a trim would not free.
         saving = grown + nbytes if source.can_shrink else idle  # Later it would be too late.
         if grown < least and (saving < least or source.has_room(nbytes, on_legacy)):
             return False
@@ -82,13 +90,17 @@ class Surplus:
         source, held = self._supply.source, self._held
         if not (source.caches and source.can_shrink and held.is_safe):
             return False
-        usage, fifth = self._supply.usage(), self._card_bytes // NUMBAS_SHARE
+        fifth, self._owed_when_asked = self._card_bytes // NUMBAS_SHARE, self.owed
+        is_full = self._streams.gpu.free_bytes() < self._card_bytes // _NEARLY_FULL
+        most = max(self.for_keepers, self._slack_now()) if source.grows_unseen else fifth
+        if self.owed < min(most, fifth) and not is_full:
+            return False
+        usage = self._supply.usage()
         idle = usage.idle_bytes() + held.nbytes() - held.kept.nbytes
         owed = self.owed = self._owed_when_asked = min(self.owed, idle)
         if owed < self.large or self._streams.captures.pauses:
             return False
         is_mostly_owed = 2 * owed > idle
-        is_full = self._streams.gpu.free_bytes() < self._card_bytes // _NEARLY_FULL
         if owed > fifth or (is_full and is_mostly_owed):
             return self._wait_in_a_free(is_turn, is_patient=owed > fifth)
         # PyTorch would grow beside our idle slabs, unless its next tensor happened to fit in one.

@@ -1,13 +1,17 @@
 """What Numba and RMM would have given back to the card does not stay idle for good."""
 
+import gc
 import random
 
+import cupy
 import pytest
 
 import bridges
+from bridges._pool.library import registry
+from bridges._pool.source import Usage
 from tests.fake.hardware import CARD_BYTES
 from tests.pool.test_streams import loose
-from tests.support import MIB, allocate, script
+from tests.support import MIB, allocate, on_device, script
 
 pytestmark = pytest.mark.fake
 FIFTH = CARD_BYTES // 5
@@ -197,3 +201,22 @@ def test_what_is_dropped_inside_a_private_pool_of_pytorchs_goes_back_afterwards(
     with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
         del array
     assert reserved() == 0
+
+
+@pytest.mark.parametrize("library", ["cupy", "rmm"])
+def test_a_loop_neither_searches_all_objects_nor_reads_the_sources_figures(monkeypatch, library):
+    def loop():
+        for _ in range(3):
+            allocate(library, 100 * MIB)
+            assert pool.streams.become_idle(True)
+
+    pool = on_device(bridges.install("torch"))
+    loop()
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "get_referrers", lambda _: calls.append("searched") or [])
+        patch.setattr(pool.source, "usage", lambda: calls.append("read") or Usage(0, 0))
+        calls = []
+        loop()
+    assert not calls
+    stream = cupy.cuda.Stream(non_blocking=True)
+    assert stream.ptr in dict(registry["cupy"].streams(0))

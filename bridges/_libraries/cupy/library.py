@@ -12,6 +12,7 @@ from typing import Any
 
 import cupy
 
+from bridges._base.instances import Instances
 from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._libraries import patches
@@ -41,6 +42,7 @@ class CupyLibrary(Library):
         super().__init__(name)
         self.before: Any = None
         self._ours: Any = None
+        self._streams = Instances(cupy.cuda.Stream)
         self._patches = {
             call: patches.Patch(MemoryPool, call) for call in memory_pools.PATCHED_CALLS
         }
@@ -95,6 +97,7 @@ class CupyLibrary(Library):
             configure(pool)
 
     def forget(self, device: int) -> None:
+        self._streams.forget()
         with gpus[device].current():
             for memory_pool in _own_pools():
                 memory_pools.lose(memory_pool)
@@ -110,7 +113,9 @@ class CupyLibrary(Library):
         return max(0, returned)
 
     def streams(self, device: int) -> list[tuple[int, object]]:
-        return streams.made_by_cupy(device)
+        """A program can launch on a stream without ever making it current."""
+        own = filter(streams.is_owner, self._streams.find())
+        return [(each.ptr, each) for each in own if each.device_id == device]
 
     def claims(self, device: int) -> list[Claim]:
         calls, names = memory_pools.unpatched, ("CuPy's arrays outside the pool", "CuPy's cache")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,12 +19,6 @@ def watch() -> None:
     for name in ("__enter__", "__exit__", "use"):
         patches.wrap(cupy.cuda.stream._BaseStream, name, _switch)
     patches.wrap(threading.Thread, "start", _start_thread)
-
-
-def made_by_cupy(device: int) -> list[tuple[int, object]]:
-    """A program can launch on a stream without ever making it current. CuPy keeps no list."""
-    found = [each for each in gc.get_referrers(cupy.cuda.Stream) if type(each) is cupy.cuda.Stream]
-    return [(each.ptr, each) for each in found if is_owner(each) and each.device_id == device]
 
 
 def is_owner(stream: Any) -> bool:

@@ -6,12 +6,12 @@ Its pluggable allocator is not used, because with that it loses `record_stream` 
 from __future__ import annotations
 
 import functools
-import gc
 import sys
 import warnings
 from typing import Any
 
 from bridges._arrays import routing
+from bridges._base.instances import Instances
 from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import patches
@@ -39,6 +39,7 @@ class TorchLibrary(Library):
         self._has_started = False
         self._offer: SourceKind | None = None
         self.calls: Calls | None = None
+        self._streams = Instances(self._torch.cuda.Stream)
         if backend.current() is None:
             return
         cuda = self._torch.cuda
@@ -117,6 +118,7 @@ class TorchLibrary(Library):
         return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
 
     def forget(self, device: int) -> None:
+        self._streams.forget()
         if self._torch.cuda.is_initialized():
             source.lost_devices.add(device)
 
@@ -168,8 +170,7 @@ class TorchLibrary(Library):
 
     def streams(self, device: int) -> list[tuple[int, object]]:
         """Those that the program has objects for. PyTorch never destroys a stream of its own."""
-        kind = self._torch.cuda.Stream
-        found = [each for each in gc.get_referrers(kind) if type(each) is kind]
+        found = self._streams.find()
         own = [each for each in found if each.stream_id != each.cuda_stream and each.cuda_stream]
         return [(each.cuda_stream, each) for each in own if each.device_index == device]
 
