@@ -24,6 +24,7 @@ WITHOUT_TYPES = """
     cupy_pool direct_pool driver_pool
 """.split()
 SOURCES = [Path("bridges", f"{name}.py") for name in WITHOUT_TYPES]
+SOURCES.append(Path("bridges/_cuda/quick.pyx"))
 for types in sorted(Path("bridges").rglob("*.pxd")):
     in_cython = types.with_suffix(".pyx")
     SOURCES.append(in_cython if in_cython.exists() else types.with_suffix(".py"))

@@ -22,7 +22,7 @@ def as_bytes(value):
 def launches():
     """Note each launch: whose it was, its kernel, its sizes, its stream and its values."""
     api.start()
-    seen, counts, theirs, driver = [], {}, dispatcher.launch, api.cu.cuLaunchKernel
+    seen, counts, theirs, driver = [], {}, dispatcher.launch, api.quick.cuLaunchKernel
 
     def by_numba(stream, config, kernel, *values):
         theirs(stream, config, kernel, *values)
@@ -42,5 +42,5 @@ def launches():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatcher, "launch", by_numba)
-        patch.setattr(api.cu, "cuLaunchKernel", by_us)
+        patch.setattr(api.quick, "cuLaunchKernel", by_us)
         yield seen

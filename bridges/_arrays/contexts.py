@@ -57,7 +57,7 @@ class Contexts:
     def _known_device(self) -> Any:
         if not api.device_count:
             return None
-        status, handle = api.cu.cuCtxGetCurrent()
+        status, handle = api.quick.cuCtxGetCurrent()
         device = None if status else self._devices.get(int(handle))
         return None if device is None or device.primary_context is None else device
 

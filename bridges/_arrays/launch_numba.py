@@ -23,7 +23,7 @@ class NumbaPlan(Plan):
         self._kernel = kernel
         self._functions = kernel._codelibrary._cufunc_cache
         self._function = self._functions[device]
-        self._handle = api.cu.CUfunction(int(self._function.handle))
+        self._handle = int(self._function.handle)
         self._choices = self._choices_of(dispatcher)
         slots = [letter + "x" * (_SLOT_BYTES - struct.calcsize("=" + letter)) for letter in formats]
         self._pack_into = struct.Struct("=" + "".join(slots)).pack_into
@@ -48,7 +48,7 @@ class NumbaPlan(Plan):
         spare = self._spare.pop() if self._spare else self._new_buffer()
         self._pack_into(spare[0], 0, *call.values)
         (x, y, z), (width, height, depth), table = grid, block, spare[1]
-        (status,) = api.cu.cuLaunchKernel(
+        (status,) = api.quick.cuLaunchKernel(
             self._handle, x, y, z, width, height, depth, shared, stream, table, 0
         )
         self._spare.append(spare)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import inspect
 import os
 from typing import Any
 
@@ -10,15 +12,17 @@ from bridges.errors import BridgesError, DriverError, MissingPackageError, State
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600
 CAPTURE_IMPLICIT = 906
+_QUICK = "bridges._cuda.quick"
 
 cu: Any = None  # This is `cuda.bindings.driver`, once CUDA has started.
+quick: Any = None  # This has quicker forms of a few functions of `cu`, or else is `cu` itself.
 device_count = 0  # This is 0 until CUDA has started, and again in a forked child.
 _started_by = 0
 
 
 def start() -> None:
     """Start CUDA. This creates no context."""
-    global cu, device_count, _started_by
+    global cu, quick, device_count, _started_by
     if device_count:
         return
     if _started_by:
@@ -36,8 +40,15 @@ def start() -> None:
             f"the NVIDIA driver did not start ({status.name}). Check nvidia-smi; if this process "
             'was forked after CUDA was used, use multiprocessing\'s "spawn" start method.'
         )
-    cu = driver
+    cu, quick = driver, _quick_forms_of(driver)
     device_count, _started_by = call("cuDeviceGetCount"), os.getpid()
+
+
+def _quick_forms_of(driver: Any) -> Any:
+    """They need a compiled build. Whoever has replaced the bindings must go on seeing our calls."""
+    if inspect.isfunction(driver.cuLaunchKernel) or not importlib.util.find_spec(_QUICK):
+        return driver
+    return importlib.import_module(_QUICK)
 
 
 def is_started() -> bool:

@@ -34,6 +34,7 @@ class Gpu:
     def __init__(self, device: int) -> None:
         self.device = device
         self.context = call("cuDevicePrimaryCtxRetain", device)
+        self._handle = int(self.context)
         self.total_bytes = api.card_bytes(device)
         self.spare_events: list[Event] = []
         self.relaxed_mode = api.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -48,7 +49,7 @@ class Gpu:
             api.cu.cuMemAlloc(1)
 
     def current(self) -> AbstractContextManager[None]:
-        return NOTHING if api.cu.cuCtxGetCurrent()[1] == self.context else self
+        return NOTHING if int(api.quick.cuCtxGetCurrent()[1] or 0) == self._handle else self
 
     def working(self) -> AbstractContextManager[None]:
         """Like `current`, and also lets this thread allocate, ask and wait beside any capture."""
@@ -165,11 +166,11 @@ class _Working:
     def __enter__(self) -> None:
         self._current = self._gpu.current()
         self._current.__enter__()
-        self._mode = api.cu.cuThreadExchangeStreamCaptureMode(self._gpu.relaxed_mode)[1]
+        self._mode = api.quick.cuThreadExchangeStreamCaptureMode(self._gpu.relaxed_mode)[1]
 
     def __exit__(self, *_: object) -> None:
         if self._mode is not None:
-            api.cu.cuThreadExchangeStreamCaptureMode(self._mode)
+            api.quick.cuThreadExchangeStreamCaptureMode(self._mode)
         self._current.__exit__(None, None, None)
 
 

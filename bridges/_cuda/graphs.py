@@ -16,7 +16,7 @@ _NO_DESTRUCTOR_SYNC = _MOVE = _FREE_ON_RELAUNCH = 1
 
 def is_capturing(stream: int) -> bool:
     """For the default stream, whether any blocking stream is. Asking disturbs no capture."""
-    status, capturing = api.cu.cuStreamIsCapturing(stream)
+    status, capturing = api.quick.cuStreamIsCapturing(stream)
     return bool(capturing) if not status else status == api.CAPTURE_IMPLICIT
 
 
