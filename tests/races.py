@@ -86,7 +86,7 @@ class Trials:
 
     def late_in_a_third_thread(self, stream, array):
         with ThreadPoolExecutor(1) as short_lived:
-            # With its own pool in use, the driver can hang as a thread ends with work pending.
+            # On that pool a thread that ends here can hang the driver: see docs/promises.md.
             is_drivers = isinstance(bridges.current_pool(), bridges.DriverPool)
             thread = self.lasting_thread if is_drivers else short_lived
             thread.submit(self.late_cupy_operation, stream, array).result()
