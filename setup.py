@@ -10,6 +10,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import BaseError, CCompilerError
 
 # A module with a .pxd beside it is compiled for speed. These others are compiled because memory
@@ -30,6 +31,21 @@ for types in sorted(Path("bridges").rglob("*.pxd")):
     SOURCES.append(in_cython if in_cython.exists() else types.with_suffix(".py"))
 C_FLAGS = ["-O2", "-g0", "-fno-plt"]
 JOBS = os.cpu_count() or 1
+
+
+# Python runs a line of a .pth file that begins with "import" whenever it starts.
+AT_START = 'import os; os.environ.get("BRIDGES_POOL") and __import__("bridges._startup")\n'
+
+
+class WithStartUp(build_py):
+    """An editable install takes nothing from the build's folder, so there we write past it."""
+
+    def run(self) -> None:
+        super().run()
+        install = self.get_finalized_command("install")
+        folder = Path(install.install_lib if self.editable_mode else self.build_lib)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "pool_bridges.pth").write_text(AT_START)
 
 
 class AllOrNothing(build_ext):
@@ -56,7 +72,7 @@ if __name__ == "__main__":
     # The annotations are for mypy. Cython takes its types from the .pxd files alone.
     directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
     setup(
-        cmdclass={"build_ext": AllOrNothing},
+        cmdclass={"build_ext": AllOrNothing, "build_py": WithStartUp},
         ext_modules=cythonize(
             extensions, build_dir="build/c", nthreads=JOBS, compiler_directives=directives
         ),

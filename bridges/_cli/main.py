@@ -23,8 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", help="check the driver, the packages and every pool")
 
     run = commands.add_parser("run", help="run an unchanged script on the pool", allow_abbrev=False)
-    run.add_argument("--pool", default="auto", help="auto, cupy, rmm, torch, driver or direct")
-    run.add_argument("--limit", help='the most that the pool may take: "8GiB", "80%%"')
+    run.add_argument("--pool", help="auto, cupy, rmm, torch, driver or direct")
+    run.add_argument("--limit", help='the most that each process may take: "8GiB", "80%%"')
     run.add_argument("--report", metavar="OUT.html", help="also write a report, as one file")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
     run.add_argument(
@@ -48,12 +48,24 @@ def _section(name: str) -> str:
     return name.lower()
 
 
+def _with_module_apart(argv: Sequence[str]) -> list[str]:
+    """Python takes `-mpackage` as one word. What follows the script's name must not change."""
+    words, place = list(argv), 1
+    while place < len(words) and words[place].startswith("--") and words[place] != "--":
+        place += 1 if "=" in words[place] else 2
+    if place < len(words) and words[place].startswith("-m") and words[place] != "-m":
+        words[place : place + 1] = "-m", words[place][2:]
+    return words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(_with_module_apart(sys.argv[1:] if argv is None else argv))
     try:
         return int(importlib.import_module(f"bridges._cli.{arguments.command}").main(arguments))
     except BridgesError as error:
         print(f"bridges {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if arguments.command == "run":  # It ends as the script alone would.
+            raise
         return 130

@@ -5,100 +5,69 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 import threading
 import types
 from pathlib import Path
 
-import wrapt
-
-from bridges._api import install as _install
+from bridges import _startup
+from bridges._api import install, recording
 from bridges._base.packages import LIBRARIES, plain
-from bridges._inspect import plot, tables
-from bridges._inspect.tracking import Tracker, track
-from bridges._libraries import session
-from bridges._reports import html, text
-from bridges._reports.snapshot import snapshot_tables
-from bridges._reports.table import Table
-from bridges.errors import BridgesError, DriverError
-
-
-class _Session:
-    """Installs when the script first imports a GPU library, so that "auto" sees which that is."""
-
-    def __init__(self, pool: str, limit: str | None) -> None:
-        _install.checked_options(pool, limit)
-        if (library := LIBRARIES.get(plain(pool))) and not library.installed():
-            raise ValueError(f"--pool {pool} needs a package: pip install {library.pip_name}")
-        self._pool, self._limit = pool, limit
-        self.tracker: Tracker | None = None
-        self._begun = False
-        session.watch()
-        if plain(pool) == "driver":
-            self._begin(None)  # PyTorch shares this pool only if it is installed before the import.
-        for library in LIBRARIES.values():
-            wrapt.register_post_import_hook(self._begin, library.module)
-
-    def _begin(self, _: object) -> None:
-        if not self._begun:
-            self._begun = True
-            try:
-                _install.install(self._pool, limit=self._limit)
-            except BridgesError as error:  # The script would blame its own import.
-                raise SystemExit(f"bridges run: {error}") from None
-            self.tracker = track().__enter__()
+from bridges._cli.reporter import Reporter
+from bridges._reports import text
 
 
 def main(arguments: argparse.Namespace) -> int:
     argv = arguments.script[arguments.script[0] == "--" :]
-    # Absolute, since the script may change directory.
+    pool = arguments.pool or os.environ.get(_startup.POOL) or "auto"
+    limit = arguments.limit or os.environ.get(_startup.LIMIT) or None
+    # This is made absolute, since the script may change directory.
     report = arguments.report and Path(arguments.report).expanduser().absolute()
     script = None if arguments.is_module else Path(argv[0])
-    sys.path.insert(0, str(Path.cwd() if script is None else script.resolve().parent))
+    sys.path.insert(0, str(_first_on_the_path(script)))
     try:
         _check_program(argv[0], script)
         if report:
             _check_report(report, script)
-        bridge = _Session(arguments.pool, arguments.limit)
+        install.checked_options(pool, limit)
+        if (library := LIBRARIES.get(plain(pool))) and not library.installed():
+            raise ValueError(f"--pool {pool} needs a package: pip install {library.pip_name}")
     except (ValueError, OSError) as error:
         print(text.printable(f"bridges run: {error}"), file=sys.stderr)
         return 2
-    sys.argv, process = list(argv), os.getpid()
+    reporter, process = Reporter(" ".join(argv), report, limit), os.getpid()
+    settings = {_startup.POOL: pool, _startup.LIMIT: limit or ""}
+    os.environ.update(settings | {_startup.RECORDS: str(reporter.folder)})
+    _startup.activation.needs_a_gpu_in = process
+    sys.argv = list(argv)
     code = _execute(argv[0] if script is None else script.absolute())
     if os.getpid() == process:
-        try:
-            _summarize(bridge, " ".join(argv), report)
-        except Exception as error:  # The script's exit code still stands.
-            _say(f"bridges run: the summary failed: {error}")
+        with contextlib.suppress(ValueError):  # The script has closed it.
+            sys.stdout.flush()
+        recording.end()
+        reporter.finish()
+    if code is None:  # Python then runs the exit handlers, and ends by that signal.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt
     return code
 
 
-def _say(message: str) -> None:
-    with contextlib.suppress(ValueError):  # The script has closed it.
-        sys.stdout.flush()
-    print(message, file=sys.__stderr__)
+def _is_archive_or_folder(script: Path) -> bool:
+    return pkgutil.get_importer(str(script.absolute())) is not None
 
 
-def _summarize(bridge: _Session, command: str, report: Path | None) -> None:
-    parts, picture = [Table("The script put no GPU library on the pool.")], ""
-    if bridge.tracker is not None:
-        bridge.tracker.__exit__()
-        trace, parts = bridge.tracker._trace(), []
-        with contextlib.suppress(DriverError):  # After a kernel's fault, only the trace is left.
-            parts += [table for now in _install.snapshots() for table in snapshot_tables(now)]
-        parts += tables.trace(trace)
-        picture = plot.as_html(trace) if report else ""
-    _say(f"\n{text.render(parts)}")
-    if report:
-        page = html.page(f"GPU memory of {command}", html.render(parts) + picture)
-        report.write_text(page, encoding="utf-8", errors="backslashreplace")
-        _say(f"\nReport: {text.printable(str(report))}")
+def _first_on_the_path(script: Path | None) -> Path:
+    if script is None:
+        return Path.cwd()
+    return script.absolute() if _is_archive_or_folder(script) else script.resolve().parent
 
 
 def _check_program(name: str, script: Path | None) -> None:
-    if script is not None and not script.is_file():
+    if script is not None and not (script.is_file() or (script / "__main__.py").is_file()):
         raise ValueError(f"there is no script {name!r}")
     # Looking further would import the package, and so run some of the program.
     package = name.partition(".")[0]
@@ -121,13 +90,19 @@ def _check_report(report: Path, script: Path | None) -> None:
         report.resolve().unlink()
 
 
-def _execute(program: Path | str) -> int:
-    """Run it as Python would: as `__main__` for good, and until its threads have ended."""
+def _execute(program: Path | str) -> int | None:
+    """Run it as Python would: as `__main__` for good, and until its threads and workers have ended.
+
+    Returns its exit code, or None if Ctrl-C has ended it.
+    """
+    code: int | None
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         try:
             if isinstance(program, str):
                 runpy._run_module_as_main(program)  # type: ignore[attr-defined]
+            elif _is_archive_or_folder(program):
+                runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
             else:
                 module.__file__ = name = str(program)
                 exec(compile(program.read_bytes(), name, "exec", dont_inherit=True), vars(module))
@@ -135,10 +110,13 @@ def _execute(program: Path | str) -> int:
         except (Exception, KeyboardInterrupt) as error:
             error.__traceback__ = frames = error.__traceback__ and error.__traceback__.tb_next
             sys.excepthook(type(error), error, frames)
-            code = 130 if isinstance(error, KeyboardInterrupt) else 1
+            code = None if isinstance(error, KeyboardInterrupt) else 1
     except SystemExit as stop:
         code = stop.code or 0 if isinstance(stop.code, int | None) else 1
         if not isinstance(stop.code, int | None):
-            _say(str(stop.code))
+            print(stop.code, file=sys.__stderr__)
     threading._shutdown()  # type: ignore[attr-defined]  # This also ends open executors.
+    for worker in multiprocessing.active_children():
+        if not worker.daemon:
+            worker.join()
     return code

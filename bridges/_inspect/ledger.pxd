@@ -1,7 +1,7 @@
 cdef class Ledger:
     cdef public object reserved
     cdef readonly dict things
-    cdef object _at_peak, _high_state
+    cdef object _at_peak, _high_state, _on_change
     cdef dict _places
     cdef list _nbytes, _counts, _states
     cdef long long _live, _peak, _high, _recent_high

@@ -7,6 +7,7 @@ cut into steps, and each step is kept as its highest state and its last.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from bridges._inspect.records import Sample, Trace
@@ -14,6 +15,7 @@ from bridges._reports.snapshot import Group
 
 _MOST_STATES = 2000
 
+OnChange = Callable[[float, int], None]  # It is given a moment, and the live bytes from then on.
 Site = tuple[str, str | None]
 State = tuple[float, list[int], int | None]  # A moment, the bytes by site, and what was reserved.
 
@@ -21,7 +23,8 @@ State = tuple[float, list[int], int | None]  # A moment, the bytes by site, and 
 class Ledger:
     """A `thing` is whatever stands for one allocation, and has its `nbytes`."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, on_change: OnChange | None = None) -> None:
+        self._on_change = on_change
         self.reserved: int | None = None
         self.things: dict[Any, int] = {}  # The live ones, each with the place of its site.
         self._places: dict[Site, int] = {}  # Where each site is in the next two lists.
@@ -43,6 +46,8 @@ class Ledger:
             self._end_step(at)
         self._last_at = max(at, self._last_at)
         self._count(thing, thing.nbytes, site)
+        if self._on_change is not None:
+            self._on_change(self._last_at, self._live)
 
     def remove(self, thing: Any, at: float) -> None:
         if thing not in self.things:
@@ -56,6 +61,8 @@ class Ledger:
         self._nbytes[place] -= nbytes
         self._counts[place] -= 1
         self._live -= nbytes
+        if self._on_change is not None:
+            self._on_change(self._last_at, self._live)
 
     def recount(self) -> None:
         self._nbytes, self._counts = [0] * len(self._places), [0] * len(self._places)

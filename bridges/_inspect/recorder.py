@@ -17,7 +17,7 @@ from typing import Any
 from bridges._base.guarded import Guarded
 from bridges._base.sites import SiteFinder
 from bridges._base.sizes import total
-from bridges._inspect.ledger import Ledger
+from bridges._inspect.ledger import Ledger, OnChange
 from bridges._inspect.records import Trace
 from bridges._libraries.torch.history import Change, Tensor
 from bridges._pool.block import Block
@@ -32,10 +32,16 @@ _moment = operator.itemgetter(0)
 class Recorder(Guarded):
     """The lock guards every field but `_finder`. What is live at first counts if `with_earlier`."""
 
-    def __init__(self, pools: list[DevicePool], with_earlier: bool, native_left_out: int) -> None:
+    def __init__(
+        self,
+        pools: list[DevicePool],
+        with_earlier: bool,
+        native_left_out: int,
+        on_change: OnChange | None,
+    ) -> None:
         Guarded.__init__(self)
         self._finder = SiteFinder()
-        self._ledger = Ledger(perf_counter())
+        self._ledger = Ledger(perf_counter(), on_change)
         self._with_earlier = with_earlier
         # Each is a moment, a block, its site or None for a free, and what was then reserved.
         self._waiting: list[tuple[float, Any, Any, int | None]] | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from bridges._base.packages import simulated
 from bridges._inspect import plot, tables
+from bridges._inspect.ledger import OnChange
 from bridges._inspect.recorder import Recorder
 from bridges._inspect.records import Sample, Trace
 from bridges._libraries.torch import history
@@ -25,7 +26,14 @@ from bridges.errors import DriverError, StateError
 class Tracker:
     """What `track()` gives. Its figures cover every device, and stand still once the block ends."""
 
-    def __init__(self, *, with_tensors: bool = True, with_earlier: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        with_tensors: bool = True,
+        with_earlier: bool = True,
+        on_change: OnChange | None = None,
+    ) -> None:
+        self._on_change = on_change
         self._with_tensors, self._with_earlier = with_tensors, with_earlier
         self._recorder: Recorder | None = None
         self._before: dict[DevicePool, tuple[Snapshot, PeakWatch]] = {}
@@ -39,7 +47,8 @@ class Tracker:
         pools = installed.pool.in_use() if installed.pool else []
         self._before = {pool: (snapshot_of(pool, blocks=False), PeakWatch(pool)) for pool in pools}
         left_out = sum(map(self._native_left_out, pools))
-        self._recorder, self._final = Recorder(pools, self._with_earlier, left_out), None
+        self._recorder = Recorder(pools, self._with_earlier, left_out, self._on_change)
+        self._final = None
         if self._with_tensors:
             history.listen(self._recorder)
         observers.append(self._recorder)
@@ -49,11 +58,14 @@ class Tracker:
         try:
             self._final = self._trace()
         finally:
-            if self._recorder in observers:
-                observers.remove(self._recorder)
-            if self._recorder is not None:
-                history.stop_listening(self._recorder)
-            self._recorder, self._before = None, {}
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._recorder in observers:
+            observers.remove(self._recorder)
+        if self._recorder is not None:
+            history.stop_listening(self._recorder)
+        self._recorder, self._before = None, {}
 
     @property
     def peak_bytes(self) -> int:

@@ -20,6 +20,9 @@ def activate():
     driver = Driver()
     for module, fake in libraries.FAKES.items():
         wrapt.register_post_import_hook(functools.partial(fake, driver), module)
+        # With BRIDGES_POOL set, bridges has hooks there already, and they must find the fakes.
+        hooks = wrapt.importer._post_import_hooks.get(module) or []
+        hooks[:] = [*hooks[-1:], *hooks[:-1]] if module not in sys.modules else hooks
     return driver
 
 

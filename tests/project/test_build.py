@@ -19,4 +19,5 @@ def test_without_a_compiler_the_wheel_is_built_and_holds_no_compiled_module(tmp_
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "bridges/_pool/device.py" in names and "bridges/_base/lock.py" in names
+    assert "pool_bridges.pth" in names
     assert not [name for name in names if name.endswith(".so")]

@@ -1,0 +1,127 @@
+"""Activation by the environment, and `bridges run` over a job's processes. These need our .pth."""
+
+import re
+import signal
+import textwrap
+import zipapp
+
+import pytest
+
+from tests.cli.test_cli import command
+from tests.support import ACTIVATE, run, script
+
+WORK = f"""
+import multiprocessing, os, signal, subprocess, sys, time
+{ACTIVATE}
+
+def work(mebibytes, barrier=None, ending=""):
+    import cupy
+    array = cupy.empty(mebibytes << 20, "u1")
+    barrier and barrier.wait()
+    exec(ending)
+"""
+
+
+def job(folder, body, *options):
+    main = textwrap.indent(textwrap.dedent(body), "    ")
+    (folder / "job.py").write_text(f"{WORK}\nif __name__ == '__main__':{main}")
+    return command("run", *options, "job.py", cwd=folder)
+
+
+def test_the_variables_install_the_pool_at_the_first_import_of_a_gpu_library():
+    script(
+        """
+        import sys
+        assert not sys.modules["bridges._pool.installed"].installed.pool
+        assert "numpy" not in sys.modules or fake
+        import cupy, bridges
+        array = cupy.empty(1000, "u1")
+        now = bridges.snapshot()
+        assert (now.pool, now.limit_bytes, now.live_bytes) == ("driver", 10**9, 1000)
+        """,
+        BRIDGES_POOL=" Driver",
+        BRIDGES_LIMIT="1 GB",
+    )
+
+
+@pytest.mark.parametrize(("pool", "imported"), [("", "[]"), ("auto", "['bridges']")])
+def test_the_start_imports_nothing_unless_asked_and_never_numpy(pool, imported):
+    code = "import sys; print(sorted({'bridges', 'numpy'} & set(sys.modules)))"
+    assert run("-c", code, env={"BRIDGES_POOL": pool}).stdout == f"{imported}\n"
+
+
+@pytest.mark.parametrize(
+    ("pool", "limit", "message"), [("best", "", "choose from"), ("auto", "8", "ambiguous")]
+)
+def test_a_bad_value_gives_one_message(pool, limit, message):
+    done = run("-c", "import cupy", env={"BRIDGES_POOL": pool, "BRIDGES_LIMIT": limit})
+    assert done.returncode == 1 and re.fullmatch(
+        f"bridges .BRIDGES_POOL.*{message}.*\n", done.stderr
+    )
+
+
+def test_a_process_with_no_gpu_goes_on_without_the_pool():
+    done = run("-c", "import cupy", env={"BRIDGES_POOL": "auto", "CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+def test_workers_have_a_row_each_and_the_job_has_a_peak(tmp_path, method):
+    body = f"""
+        import cupy
+        context = multiprocessing.get_context({method!r})
+        barrier = context.Barrier(2)
+        for sizes in ((30, 50), (60, 1)):
+            workers = [context.Process(None, work, f"<w{{n}}>", (n, barrier)) for n in sizes]
+            [worker.start() for worker in workers], [worker.join() for worker in workers]
+            time.sleep(0.3)
+    """
+    done = job(tmp_path, body, "--limit", "1 GB", "--report", "out.html")
+    assert done.returncode == 0 and "The job's peak: 80.0 MiB" in done.stderr, done.stderr
+    for size in (30, 50, 60):
+        assert re.search(rf"<w{size}> +\| +{size}.0 MiB \| ended", done.stderr)
+    assert "limit of 1 GB is for each process" in done.stderr and "job.py:7 " in done.stderr
+    assert "&lt;w30&gt;" in (tmp_path / "out.html").read_text()
+
+
+def test_the_limit_binds_a_subprocess(tmp_path):
+    body = """
+        code = "import job; job.work(3); job.work(200)"
+        sys.exit(subprocess.run([sys.executable, "-c", code]).returncode)
+    """
+    done = job(tmp_path, body, "--limit", "100MiB")
+    assert done.returncode == 1 and "OutOfMemoryError" in done.stderr
+    assert "The job's peak: 3.0 MiB" in done.stderr
+
+
+def test_a_worker_that_is_killed_still_has_its_peak(tmp_path):
+    body = """
+        arguments = 7, None, "os.kill(os.getpid(), signal.SIGKILL)"
+        multiprocessing.get_context("spawn").Process(target=work, args=arguments).start()
+    """
+    done = job(tmp_path, body)
+    assert done.returncode == 0 and re.search(r"7.0 MiB \| killed", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL", "SIGINT"])
+def test_a_signal_ends_the_job_as_it_would_without_us_and_leaves_a_report(tmp_path, name):
+    body = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        work(5, None, "time.sleep(1); os.kill(os.getpid(), signal.{name}); time.sleep(9)")
+    """
+    done = job(tmp_path, body, "--report", "out.html")
+    assert done.returncode == -getattr(signal, name), done.stderr
+    assert re.search(r"job.py:7 +\| cupy +\| 5.0 MiB", done.stderr)
+    assert "5.0 MiB" in (tmp_path / "out.html").read_text()
+
+
+@pytest.mark.parametrize("program", ["app", "app.pyz", "-mapp"])
+def test_run_takes_what_python_takes(tmp_path, program):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(
+        "import sys, cupy; cupy.empty(1 << 20, 'u1'); print(__name__, sys.argv[1:])"
+    )
+    zipapp.create_archive(tmp_path / "app")
+    done = command("run", "--pool=cupy", "--limit", "1GB", program, "-mine", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "__main__ ['-mine']\n"), done.stderr
+    assert "Peak: 1.0 MiB" in done.stderr
