@@ -7,6 +7,7 @@ which reads settings that the program may yet make.
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import wrapt
 
@@ -16,7 +17,8 @@ from bridges._libraries import session
 from bridges._libraries.torch.backend import EARLY_MODULE
 from bridges.errors import BridgesError
 
-POOL, LIMIT = "BRIDGES_POOL", "BRIDGES_LIMIT"
+POOL = "BRIDGES_POOL"
+LIMITS = {"limit": "BRIDGES_LIMIT", "process_limit": "BRIDGES_PROCESS_LIMIT"}
 RECORDS = "_BRIDGES_RECORDS"  # `bridges run` names a folder here, for each process to write to.
 
 
@@ -39,15 +41,22 @@ class _Activation:
         try:
             _install(is_in_run)
         except (BridgesError, ValueError) as error:  # The program would blame its own import.
-            given = " ".join(f"{n}={os.environ[n]!r}" for n in (POOL, LIMIT) if n in os.environ)
+            names = [name for name in (POOL, *LIMITS.values()) if os.environ.get(name)]
+            given = " ".join(f"{name}={os.environ[name]!r}" for name in names)
             raise SystemExit(f"bridges{' run' if is_in_run else f' ({given})'}: {error}") from None
+
+
+def limits() -> dict[str, Any]:
+    """The options of `install` that the environment sets."""
+    given = {option: os.environ.get(name, "").strip() for option, name in LIMITS.items()}
+    return {option: value for option, value in given.items() if value}
 
 
 def _install(needs_a_gpu: bool) -> None:
     from bridges._api import install
 
-    pool, limit = os.environ[POOL], os.environ.get(LIMIT, "").strip() or None
-    install.checked_options(pool, limit)
+    pool = os.environ[POOL]
+    install.checked_options(pool, **limits())
     try:
         presence.check()
     except BridgesError:
@@ -56,9 +65,7 @@ def _install(needs_a_gpu: bool) -> None:
         return
     if install.current_pool() is not None:  # The program's own choice of a pool stands.
         pool = "auto"
-    install.install(pool)
-    if limit is not None:
-        install.install(limit=limit)
+    install.install(pool, **limits())
     if folder := os.environ.get(RECORDS):
         from bridges._api import recording
 

@@ -31,7 +31,7 @@ class DriverError(StateError):
 class OutOfMemoryError(BridgesError, MemoryError):
     """An allocation failed, and recovery could not make room.
 
-    Raised into CuPy or Numba code, it is also that library's own error. `cause` is "limit",
+    Raised into CuPy, Numba or Warp, it is also that library's own error. `cause` is "limit",
     "fragmentation", "paused" or "card". A figure that is not known is None.
     """
 
@@ -59,6 +59,7 @@ _LIBRARY_ERRORS = {
     "cupy": ("cupy.cuda.memory", "OutOfMemoryError"),
     "numba": ("numba.cuda.cudadrv.driver", "CudaAPIError"),
     "numba-cuda-mlir": ("numba_cuda_mlir.numba_cuda.cudadrv.driver", "CudaAPIError"),
+    "warp": ("builtins", "RuntimeError"),
 }
 
 

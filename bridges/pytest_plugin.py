@@ -31,8 +31,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def no_gpu_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
     """Fail the test if it leaves GPU memory allocated, and name the lines that allocated it.
 
-    What its fixtures allocate is not counted, nor are PyTorch's tensors. With no pool installed,
-    one is for this test.
+    What its fixtures allocate is not counted, nor are PyTorch's tensors and JAX's arrays. With no
+    pool installed, one is for this test.
     """
     if request.node in _running:
         pytest.fail("no_gpu_leaks must be asked for before the test starts", pytrace=False)
@@ -42,7 +42,7 @@ def no_gpu_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
 
 @pytest.fixture
 def no_tensor_leaks(no_gpu_leaks: None) -> None:
-    """Like `no_gpu_leaks`, but tensors count too."""
+    """Like `no_gpu_leaks`, but tensors and JAX's arrays count too."""
 
 
 # This is around the call, and not in a teardown, so that the result is a failure and not an error.

@@ -61,13 +61,14 @@ def install(
     pool: str | Pool = "auto",
     *,
     limit: int | float | str | None = _UNCHANGED,
+    process_limit: int | float | str | None = _UNCHANGED,
     libraries: str | Iterable[str] | None = _UNCHANGED,
     stream_safe: bool = _UNCHANGED,
     hold_limit: int | float | str | None = _UNCHANGED,
     release_after: float | str | None = _UNCHANGED,
     fast_launch: bool = _UNCHANGED,
 ) -> Pool:
-    """Put Numba, CuPy, RMM, cuda.core and PyTorch on one pool, now or when they are imported.
+    """Put Numba, CuPy, RMM, cuda.core, Warp and PyTorch on one pool, now or at their import.
 
     It may be called at any time and repeated; options left out keep their values. If it fails,
     nothing has changed. It does not start CUDA.
@@ -76,13 +77,22 @@ def install(
         else it draws on memory that you have set up in CuPy or RMM, on PyTorch's allocator once
         that has started CUDA, on CuPy's pool, or on the driver's: on the first that there is.
     limit: the most that the pool takes from each card: bytes, "8GiB" or "80%". At first None.
+    process_limit: the same for the pool, PyTorch's tensors and JAX together. At first None.
     libraries: names of the only ones to attach, each of which must join. At first None, for all.
     stream_safe: whether a freed block waits for the streams that used it. At first True.
     hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
     release_after: seconds at rest after which idle memory goes back to the card. At first None.
     fast_launch: whether Numba's kernels are launched by our shorter way. At first True.
     """
-    changes = checked_options(pool, limit, stream_safe, hold_limit, release_after, fast_launch)
+    changes = checked_options(
+        pool,
+        limit=limit,
+        process_limit=process_limit,
+        stream_safe=stream_safe,
+        hold_limit=hold_limit,
+        release_after=release_after,
+        fast_launch=fast_launch,
+    )
     if libraries is not _UNCHANGED and libraries is not None:
         libraries = parse_libraries(libraries)
     if simulated():
@@ -102,14 +112,7 @@ def install(
     return new
 
 
-def checked_options(
-    pool: object = "auto",
-    limit: object = _UNCHANGED,
-    stream_safe: object = _UNCHANGED,
-    hold_limit: object = _UNCHANGED,
-    release_after: object = _UNCHANGED,
-    fast_launch: object = _UNCHANGED,
-) -> dict[str, Any]:
+def checked_options(pool: object = "auto", **given: object) -> dict[str, Any]:
     """Check `install`'s arguments without a GPU. Returns the fields of Options that were given."""
     if not isinstance(pool, Pool):
         _pool_name(pool)
@@ -118,23 +121,25 @@ def checked_options(
             f"a {type(pool).__name__} has no memory to give. Override its _take method, or call "
             "install() with no pool."
         )
-    if isinstance(limit, numbers.Integral) and not isinstance(limit, bool) and int(limit):
-        parse_size(str(limit), "limit")  # As text, a number that may mean megabytes is refused.
-    changes: dict[str, Any] = {}
-    for name, size in (("limit", limit), ("hold_limit", hold_limit)):
-        if size is not _UNCHANGED:
-            changes[name] = None if size is None else parse_size(size, name)
-    if changes.get("limit") in (0, Share(0)):
-        raise ValueError("a limit of 0 would allow no allocation; use limit=None for no limit")
-    for name, switch in (("stream_safe", stream_safe), ("fast_launch", fast_launch)):
-        if switch is not _UNCHANGED:
-            if switch not in (True, False):
-                raise TypeError(f"{name} must be True or False, not {switch!r}")
-            changes[name] = bool(switch)
-    if release_after is not _UNCHANGED:
-        never = release_after is None
-        changes["release_after"] = None if never else parse_seconds(release_after, "release_after")
-    return changes
+    return {name: _parsed(name, value) for name, value in given.items() if value is not _UNCHANGED}
+
+
+def _parsed(name: str, value: object) -> object:
+    if name in ("stream_safe", "fast_launch"):
+        if value not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+    if value is None:
+        return None
+    if name == "release_after":
+        return parse_seconds(value, name)
+    size = parse_size(value, name)
+    if name != "hold_limit":
+        if size in (0, Share(0)):
+            raise ValueError(f"a {name} of 0 would allow no allocation; use {name}=None for none")
+        if isinstance(value, numbers.Integral):
+            parse_size(str(value), name)  # As text, a number that may mean megabytes is refused.
+    return size
 
 
 def _pool_name(pool: object) -> str:

@@ -34,16 +34,25 @@ class _Recording:
     """The files are made at the first allocation, so a process that makes none is in no report."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._process = folder, os.getpid()
         self._journal: Journal | None = None
         self._saving = threading.Lock()  # This guards the record's file, and `_has_ended`.
         self._has_ended = False
         self.tracker = Tracker(on_change=self._note).__enter__()
+        self._end_at_exit()
+        multiprocessing.util.register_after_fork(self, _Recording._end_at_exit)
 
-    def end(self) -> None:
-        if self._has_ended:
+    def _end_at_exit(self) -> None:
+        """Unlike an exit handler, this also runs in the workers that multiprocessing forks."""
+        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
+
+    def end(self, is_main: bool = False) -> None:
+        if self._has_ended or self._process != os.getpid():
             return
-        self.tracker.__exit__()
+        self.tracker.__exit__()  # This also reads the last tensors, which may be the first.
+        if not (self.tracker.peak_bytes or is_main):
+            self._has_ended = True
+            return
         snapshots = []
         with contextlib.suppress(DriverError):  # After a kernel's fault, only the trace is left.
             snapshots = install.snapshots()
@@ -61,8 +70,6 @@ class _Recording:
         self._journal = Journal(self._folder / f"{os.getpid()}.journal")
         self._has_ended = False
         self._save(None, None)
-        # Unlike an exit handler, this also runs in the workers that multiprocessing forks.
-        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
         with contextlib.suppress(RuntimeError):  # Python is exiting already.
             threading.Thread(target=self._keep_saving, name="bridges run", daemon=True).start()
 
@@ -103,5 +110,6 @@ def begin(folder: str) -> None:
 
 
 def end() -> None:
+    """The script has ended. Its own process has a record even if it allocated nothing."""
     if (recording := _recordings.get(os.getpid())) is not None:
-        recording.end()
+        recording.end(is_main=True)

@@ -37,6 +37,7 @@ LIBRARIES = {
     "cuda.core": Package("cuda.core.texture", "cuda.core", "cuda-core"),
     "torch": Package("torch", "torch", "torch", "pytorch"),
     "jax": Package("jax", "jax", '"jax[cuda13]"'),
+    "warp": Package("warp", "warp", "warp-lang", "warp-lang"),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 _NOT_THE_USERS = frozenset(
     "bridges contextlib cuda cudf cuml cupy cupy_backends cupyx dask functools numba "
-    "numba_cuda_mlir numpy pandas pylibcudf rmm torch jax jaxlib "
+    "numba_cuda_mlir numpy pandas pylibcudf rmm torch jax jaxlib warp "
     "IPython ipykernel runpy tornado traitlets zmq".split()
 )
 

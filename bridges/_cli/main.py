@@ -24,7 +24,10 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run an unchanged script on the pool", allow_abbrev=False)
     run.add_argument("--pool", help="auto, cupy, rmm, torch, driver or direct")
-    run.add_argument("--limit", help='the most that each process may take: "8GiB", "80%%"')
+    run.add_argument("--limit", help='the most that each process\'s pool takes: "8GiB", "80%%"')
+    run.add_argument(
+        "--process-limit", "--process_limit", help="the same, with its tensors and JAX's arrays"
+    )
     run.add_argument("--report", metavar="OUT.html", help="also write a report, as one file")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
     run.add_argument(

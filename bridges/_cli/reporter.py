@@ -28,8 +28,8 @@ _FOR_THE_JOB = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGXCPU".split()
 class Reporter:
     """Make this before the script runs. It reports when this process ends or calls `finish`."""
 
-    def __init__(self, command: str, report: Path | None, limit: str | None) -> None:
-        self._command, self._report, self._limit = command, report, limit
+    def __init__(self, command: str, report: Path | None, limits: dict[str, str]) -> None:
+        self._command, self._report, self._limits = command, report, limits
         self.folder, self._main = Path(tempfile.mkdtemp(prefix="bridges-")), os.getpid()
         self._ended_at: dict[Path, int] = {}  # For each journal, the step after its process's end.
         self._running = (self.folder / "running").open("wb")
@@ -101,7 +101,9 @@ class Reporter:
             is_gone = self.folder / f"{pid}.journal" in self._ended_at or pid == self._main
             state = "ended" if record.snapshots is not None else "killed" if is_gone else "running"
             rows.append((f"{pid}: {record.name}", pretty(peaks[pid]), state))
-        notes = [f"The limit of {self._limit} is for each process."] if self._limit else []
+        notes = [
+            f"The {name} of {size} is for each process." for name, size in self._limits.items()
+        ]
         return Table(f"The job's peak: {pretty(most)}", ("process", "peak", "state"), rows, notes)
 
 

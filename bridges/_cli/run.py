@@ -24,7 +24,8 @@ from bridges._reports import text
 def main(arguments: argparse.Namespace) -> int:
     argv = arguments.script[arguments.script[0] == "--" :]
     pool = arguments.pool or os.environ.get(_startup.POOL) or "auto"
-    limit = arguments.limit or os.environ.get(_startup.LIMIT) or None
+    given = {option: getattr(arguments, option) for option in _startup.LIMITS}
+    limits = _startup.limits() | {option: value for option, value in given.items() if value}
     # This is made absolute, since the script may change directory.
     report = arguments.report and Path(arguments.report).expanduser().absolute()
     script = None if arguments.is_module else Path(argv[0])
@@ -33,15 +34,15 @@ def main(arguments: argparse.Namespace) -> int:
         _check_program(argv[0], script)
         if report:
             _check_report(report, script)
-        install.checked_options(pool, limit)
+        install.checked_options(pool, **limits)
         if (library := LIBRARIES.get(plain(pool))) and not library.installed():
             raise ValueError(f"--pool {pool} needs a package: pip install {library.pip_name}")
     except (ValueError, OSError) as error:
         print(text.printable(f"bridges run: {error}"), file=sys.stderr)
         return 2
-    reporter, process = Reporter(" ".join(argv), report, limit), os.getpid()
-    settings = {_startup.POOL: pool, _startup.LIMIT: limit or ""}
-    os.environ.update(settings | {_startup.RECORDS: str(reporter.folder)})
+    reporter, process = Reporter(" ".join(argv), report, limits), os.getpid()
+    os.environ.update({_startup.LIMITS[option]: value for option, value in limits.items()})
+    os.environ.update({_startup.POOL: pool, _startup.RECORDS: str(reporter.folder)})
     _startup.activation.needs_a_gpu_in = process
     sys.argv = list(argv)
     code = _execute(argv[0] if script is None else script.absolute())

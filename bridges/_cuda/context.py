@@ -94,6 +94,10 @@ class Gpu:
         self.make_wait(then, event)
         self.spare_events.append(event)
 
+    def join_blocking_streams(self) -> None:
+        """Order the later work of every blocking stream behind the earlier work of them all."""
+        self.spare_events.append(self._record(LEGACY))
+
     def is_busy(self, stream: int) -> bool:
         return bool(api.cu.cuStreamQuery(stream)[0])
 

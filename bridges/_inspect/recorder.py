@@ -1,7 +1,8 @@
 """The observer behind `track()`. It runs for every allocation and free.
 
 We hear of PyTorch's tensors only afterwards, in batches. So once PyTorch has started, the changes
-of our own blocks wait for the next batch too, and the two go into the ledger in order of time.
+of our own blocks wait for the next batch too, and the two go into the ledger in order of time. All
+that JAX has in use goes there as if it were one tensor, whose size changes.
 """
 
 from __future__ import annotations
@@ -19,13 +20,17 @@ from bridges._base.sites import SiteFinder
 from bridges._base.sizes import total
 from bridges._inspect.ledger import Ledger, OnChange
 from bridges._inspect.records import Trace
+from bridges._libraries.jax import gauge
 from bridges._libraries.torch.history import Change, Tensor
 from bridges._pool.block import Block
+from bridges._pool.callbacks import may_call_driver
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
 from bridges.errors import DriverError
 
 _GAUGE_SECONDS = 0.002
+_IN_JAX = "(JAX's arrays and workspaces)"
+_meters = gauge.meters  # Compiled code reaches this without looking a name up.
 _moment = operator.itemgetter(0)
 
 
@@ -44,7 +49,9 @@ class Recorder(Guarded):
         self._ledger = Ledger(perf_counter(), on_change)
         self._with_earlier = with_earlier
         # Each is a moment, a block, its site or None for a free, and what was then reserved.
-        self._waiting: list[tuple[float, Any, Any, int | None]] | None = None
+        self._waiting: list[tuple[Any, ...]] | None = None
+        self._jax: gauge.Reader | None = None
+        self._in_jax, self._jax_read_at = Tensor(0, 0, _IN_JAX), perf_counter()
         self._tensor_bytes = 0
         self._reserved_by_pool: dict[DevicePool, int | None] = {}
         self._reserved: int | None = None
@@ -70,19 +77,58 @@ class Recorder(Guarded):
     def begin_tensors(self, live: list[Tensor]) -> None:
         self.locked(self._begin_tensors, live)
 
+    def begin_jax(self) -> None:
+        self._jax = gauge.Reader(self._look_at_jax)
+        self._look_at_jax()
+
+    def end_jax(self) -> None:
+        reader, self._jax = self._jax, None
+        if reader is not None:
+            reader.close()
+
     def merge_tensors(self, changes: list[Change], until: float) -> None:
+        self._look_at_jax()
         self.locked(self._merge, changes, until)
         self.locked(self._note_native, _native_bytes())
 
     def live_tensors(self) -> list[Tensor]:
-        return [thing for thing in self._ledger.things.copy() if type(thing) is Tensor]
+        return [each for each in self._ledger.things.copy() if type(each) is Tensor and each.ptr]
 
     def trace(self) -> Trace:
+        self._look_at_jax()
         return self.locked(self._trace)
+
+    def _look_at_jax(self) -> None:
+        if _meters:
+            self.locked(self._follow_jax, None)
+
+    def _follow_jax(self, now: float | None) -> None:
+        """Its high counts for all the time since the last look, as we cannot know when it came."""
+        reader, now = self._jax, now or perf_counter()
+        if reader is not None and may_call_driver():
+            earlier = 0 if self._with_earlier else reader.at_first
+            with contextlib.suppress(DriverError):
+                high, last = reader.take()
+                self._resize_jax(max(0, high - earlier), self._jax_read_at)
+                self._resize_jax(max(0, last - earlier), now)
+        self._jax_read_at = now
+
+    def _resize_jax(self, nbytes: int, at: float) -> None:
+        if nbytes == self._in_jax.nbytes:
+            return
+        old, self._in_jax = self._in_jax, Tensor(0, nbytes, _IN_JAX)
+        for tensor, is_new in [(old, False)] + [(self._in_jax, True)] * bool(nbytes):
+            if self._waiting is not None:
+                self._waiting.append((at, tensor, is_new))
+            else:
+                self._add_or_remove_tensor(tensor, is_new, at)
+                self._set_reserved()
 
     def _apply(self, change: Any) -> None:
         """A change is a block that was freed, or a new block with its site."""
         now, site = perf_counter(), None
+        if _meters:
+            self._follow_jax(now)
         if type(change) is tuple:
             block, site = change
             if block._pool.live_bytes > self._gauge_above or now >= self._gauge_due:
@@ -95,7 +141,8 @@ class Recorder(Guarded):
             self._ledger.remove(block, now)
         else:
             self._ledger.add(block, site, now)
-            self._ledger.reserved = self._reserved_in_ledger = self._reserved
+            self._reserved_in_ledger = self._reserved
+            self._set_reserved()
 
     def _begin_tensors(self, live: list[Tensor]) -> None:
         self._waiting = []
@@ -130,7 +177,7 @@ class Recorder(Guarded):
 
     def _add_or_remove_tensor(self, tensor: Tensor, is_new: bool, at: float) -> None:
         if is_new:
-            self._ledger.add(tensor, ("torch", tensor.line), at)
+            self._ledger.add(tensor, ("torch" if tensor.ptr else "jax", tensor.line), at)
             self._tensor_bytes += tensor.nbytes
             return
         # A tensor that was live before we began is in the ledger without its line.
@@ -150,7 +197,11 @@ class Recorder(Guarded):
     def _trace(self) -> Trace:
         self._merge([], perf_counter())
         trace = self._ledger.trace(perf_counter())
-        return dataclasses.replace(trace, peak_bytes=max(trace.peak_bytes, self._peak_with_native))
+        return dataclasses.replace(
+            trace,
+            peak_bytes=max(trace.peak_bytes, self._peak_with_native),
+            survivors=tuple([group for group in trace.survivors if group.line != _IN_JAX]),
+        )
 
     def _gauge(self, pool: DevicePool, now: float) -> None:
         """Ask the pool what it has reserved: now and then, and whenever it must have grown."""

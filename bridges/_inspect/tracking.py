@@ -9,6 +9,7 @@ from typing import Any
 
 from bridges._base.packages import simulated
 from bridges._inspect import plot, tables
+from bridges._inspect.jax_arrays import NewJaxArrays
 from bridges._inspect.ledger import OnChange
 from bridges._inspect.recorder import Recorder
 from bridges._inspect.records import Sample, Trace
@@ -17,6 +18,7 @@ from bridges._pool.block import Block, observers
 from bridges._pool.device import DevicePool
 from bridges._pool.figures import PeakWatch
 from bridges._pool.installed import installed
+from bridges._pool.library import registry
 from bridges._pool.pool import snapshot_of
 from bridges._reports import html, text
 from bridges._reports.snapshot import Group, HeapStats, Snapshot
@@ -37,6 +39,7 @@ class Tracker:
         self._with_tensors, self._with_earlier = with_tensors, with_earlier
         self._recorder: Recorder | None = None
         self._before: dict[DevicePool, tuple[Snapshot, PeakWatch]] = {}
+        self._jax_arrays: NewJaxArrays | None = None
         self._final: Trace | None = None
 
     def __enter__(self) -> Tracker:
@@ -44,13 +47,15 @@ class Tracker:
             raise StateError("there is nothing to track: call bridges.install() first")
         if self._recorder is not None:
             raise StateError("this tracker is running already; call bridges.track() for another")
-        pools = installed.pool.in_use() if installed.pool else []
+        pools = _pools()
         self._before = {pool: (snapshot_of(pool, blocks=False), PeakWatch(pool)) for pool in pools}
         left_out = sum(map(self._native_left_out, pools))
         self._recorder = Recorder(pools, self._with_earlier, left_out, self._on_change)
         self._final = None
         if self._with_tensors:
             history.listen(self._recorder)
+            self._recorder.begin_jax()
+            self._jax_arrays = NewJaxArrays()
         observers.append(self._recorder)
         return self
 
@@ -65,7 +70,8 @@ class Tracker:
             observers.remove(self._recorder)
         if self._recorder is not None:
             history.stop_listening(self._recorder)
-        self._recorder, self._before = None, {}
+            self._recorder.end_jax()
+        self._recorder, self._before, self._jax_arrays = None, {}, None
 
     @property
     def peak_bytes(self) -> int:
@@ -122,7 +128,18 @@ class Tracker:
         with contextlib.suppress(DriverError):  # After a kernel's fault, our record stands.
             for pool in _pools():
                 trace = self._with_unseen(trace, pool)
-        return trace
+        return self._with_jaxs_survivors(trace)
+
+    def _with_jaxs_survivors(self, trace: Trace) -> Trace:
+        groups = self._jax_arrays.survivors() if self._jax_arrays else []
+        if not groups:
+            return trace
+        counted = sum(group.nbytes for group in groups) if registry["jax"].is_native else 0
+        return dataclasses.replace(
+            trace,
+            survivors=tuple(sorted([*trace.survivors, *groups], key=lambda group: -group.nbytes)),
+            native_growth=max(0, trace.native_growth - counted),
+        )
 
     def _native_left_out(self, pool: DevicePool) -> int:
         """What was in the source before the pool was installed never counts."""
@@ -148,7 +165,7 @@ class Tracker:
 
 
 def _pools() -> list[DevicePool]:
-    return installed.pool.opened() if installed.pool else []
+    return installed.pool.in_use() if installed.pool else []
 
 
 def track() -> Tracker:

@@ -50,9 +50,13 @@ def _library_class(name: str) -> type[Library]:
 
         return TorchLibrary
     if name == "jax":
-        from bridges._libraries.jax import JaxLibrary
+        from bridges._libraries.jax.library import JaxLibrary
 
         return JaxLibrary
+    if name == "warp":
+        from bridges._libraries.warp import WarpLibrary
+
+        return WarpLibrary
     from bridges._libraries.numba.library import NumbaLibrary
 
     return NumbaLibrary

@@ -71,6 +71,7 @@ def _on_import(name: str, _: ModuleType) -> None:
         registry[name] = library
         if installed.pool is not None:
             _join(library, installed.pool)
+            library.follow(installed.pool)
 
 
 def _take_back(_: ModuleType) -> None:
@@ -216,6 +217,8 @@ def _follow(new_options: Options) -> None:
     if installed.pool is not None and release.follow_options not in installed.pool.listeners:
         installed.pool.listeners.append(release.follow_options)
     release.follow_options()
+    for library in tuple(registry.values()):
+        library.follow(installed.pool)
     if (options.stream_safe, options.hold_limit) != (before.stream_safe, before.hold_limit):
         borrowed.follow(options)
     if options.stream_safe != before.stream_safe:

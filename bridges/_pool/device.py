@@ -130,6 +130,8 @@ class DevicePool(Guarded):
                 region = block._region
                 if region is None:
                     return None
+                if self.supply.budget is not None:
+                    self.locked(self.supply.share_out)
                 if not region.source.is_quiet:
                     self.supply.finish_taking(region, home)
         except BaseException:
@@ -200,6 +202,8 @@ class DevicePool(Guarded):
             self._submit_work(poll)
             if crowding.wait_as_numba_would(self.held, is_turn):
                 self._submit_work(poll)
+            if self.supply.budget is not None:
+                self._submit_work(self.supply.share_out)
             if has_much_owed or self.supply.others():
                 is_turn = is_turn or library == "rmm"  # RMM alone waits in every free.
                 with self.working():
@@ -373,6 +377,8 @@ class DevicePool(Guarded):
         has_much_owed = self.on_card and self.surplus.freed(region, block.library)
         if self.held.add(region) or is_of_earlier_source:
             self._due_for = block.library
+        if self.supply.budget is not None and not region.source.caches:
+            self._due_for = block.library  # The others' share has grown.
         if has_much_owed:
             self._due_for, self._has_much_owed = block.library, True
         if is_turn and (has_much_owed or self.held.is_worth_a_wait()):

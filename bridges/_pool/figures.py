@@ -63,7 +63,7 @@ def is_host_visible(pool: DevicePool) -> bool:
 def _available_bytes(pool: DevicePool) -> int:
     supply, usage = pool.supply, pool.supply.usage()
     in_use = supply.bytes_in_use() + sum(pool.held.graphs().values())
-    free = gpus[pool.device].free_bytes()
+    free = supply.free_bytes()
     free += usage.also_idle + max(usage.reserved or 0, supply.used(usage)) - in_use
     limits = (limit - in_use for limit in (pool.limit, usage.limit) if limit is not None)
     return max(0, min(free, pool.card_bytes, *limits))

@@ -15,6 +15,7 @@ from bridges.errors import StateError
 # The classes with these names ask the registry, so they cannot be imported here.
 PoolState: TypeAlias = Any
 DevicePool: TypeAlias = Any
+Budget: TypeAlias = Any
 SourceKind: TypeAlias = Any
 
 
@@ -78,6 +79,9 @@ class Library:
     def detach(self) -> None:
         """Put back the library's earlier setting, unless the user has made a newer one."""
 
+    def follow(self, pool: PoolState | None) -> None:
+        """The installed pool or its options have changed. A library outside it hears this too."""
+
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         """How an attached library stands now."""
         raise NotImplementedError
@@ -106,6 +110,13 @@ class Library:
     def idle_bytes(self, device: int) -> int:
         """How much of that is worth giving back before the pool grows."""
         return 0
+
+    def reserved(self, device: int) -> dict[object, int]:
+        """What it has taken from the card by itself, by store. This must take no lock of ours."""
+        return {}
+
+    def keep_within(self, budget: Budget) -> None:
+        """Take no more from now on than the others leave of the process's limit."""
 
     def streams(self, device: int) -> list[tuple[int, object]]:
         """The handle and the owner of each stream that it has made. This may take milliseconds."""

@@ -19,13 +19,13 @@ from typing import Any
 from bridges._base.interrupts import is_interrupt, postpone_until_return
 from bridges._cuda import api
 from bridges._cuda.context import gpus
-from bridges._pool import release
 from bridges._pool.block import Block, Owner, observers
 from bridges._pool.device import device_pools, pools_with_regions
 from bridges._pool.library import registry
 from bridges._pool.recovery import drain_all
 from bridges._pool.state import states
 from bridges._pool.streams import streams_of
+from bridges._pool.ticker import in_background
 from bridges.errors import DriverError, StateError
 
 
@@ -33,7 +33,7 @@ def before_reset(device: int) -> None:
     """Give back what can still be given, and write off the rest."""
     if not (api.is_started() and api.has_context(device)):
         return
-    with release.lock:
+    with in_background:
         _close(device)
 
 

@@ -13,6 +13,7 @@ from bridges._pool.source import Source
 @dataclass(frozen=True)
 class Options:
     limit: Size | None = None
+    process_limit: Size | None = None
     stream_safe: bool = True
     hold_limit: Size | None = None
     release_after: float | None = None

@@ -25,6 +25,12 @@ def error_for(pool: DevicePool, nbytes: int, library: str, hopeless: bool) -> Ou
         return out_of_memory(library, f"could not pin {pretty(nbytes)} of host memory")
     now = figures.with_card(figures.read(pool), pool)
     cause, advice = _diagnose(now, nbytes, hopeless, pool.streams.captures.are_keeping())
+    if cause != "paused" and not hopeless and (budget := pool.supply.budget) is not None:
+        with pool.working():
+            left, idle = budget.left(), pool.usage().idle_bytes()
+        if max(0, left) + idle < nbytes:
+            taken = f"{pretty(budget.nbytes - left)} of {pretty(budget.nbytes)}"
+            cause, advice = "limit", f"it would pass the process_limit; the process has {taken}"
     lines = [
         f"could not allocate {pretty(nbytes)} ({nbytes:,} bytes) for {library} "
         f"from the {now.pool} pool on GPU {now.device}: {advice}",

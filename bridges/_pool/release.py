@@ -11,11 +11,10 @@ from bridges._cuda import api
 from bridges._pool.device import DevicePool
 from bridges._pool.installed import installed
 from bridges._pool.library import give_back_idle_in_libraries
+from bridges._pool.ticker import in_background
 
 _LOOKS_IN_A_WAIT, _LONGEST_NAP = 8, 1.0
 
-# The thread holds this while it works, and so does a reset of a device.
-lock = threading.RLock()
 _starting = threading.Lock()  # This guards `_thread`.
 _thread: threading.Thread | None = None
 _wake, _exiting = threading.Event(), threading.Event()
@@ -69,7 +68,7 @@ def _run() -> None:
                 atexit.unregister(_stop)
                 return
         # The program will meet a broken context by itself.
-        with lock, contextlib.suppress(RuntimeError, MemoryError):
+        with in_background, contextlib.suppress(RuntimeError, MemoryError):
             _look(installed.pool.in_use() if installed.pool else [], watch, seconds)
         _wake.wait(max(0.002, min(seconds / _LOOKS_IN_A_WAIT, _LONGEST_NAP)))
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from bridges._base.sizes import in_bytes
+from bridges._pool.budget import Budget
 from bridges._pool.device import DevicePool
 from bridges._pool.source import LARGE_BYTES, Terms
 
 
 def configure(pool: DevicePool) -> None:
     options = pool.state.options
-    limit = None if options.limit is None else in_bytes(options.limit, pool.card_bytes)
-    limit = min([n for n in (limit, pool.library_limit) if n is not None], default=None)
+    sizes = options.limit, options.process_limit, pool.library_limit
+    limit = min([in_bytes(n, pool.card_bytes) for n in sizes if n is not None], default=None)
+    cap = options.process_limit and in_bytes(options.process_limit, pool.card_bytes)
+    had_cap = pool.supply.budget is not None
+    pool.supply.budget = None if cap is None else Budget(pool.device, cap, pool.supply.sources)
     holds = pool.source.caches or options.hold_limit is not None
     hold_bytes = options.hold_bytes(pool.card_bytes, limit) if holds else 0
     if options.stream_safe and pool.streams.has_unsafe_frees and not options.is_resting:
@@ -23,11 +27,11 @@ def configure(pool: DevicePool) -> None:
     elif pool.index.regions:
         pool.call_held(pool.held.poll, None)
     large_bytes = min(LARGE_BYTES, pool.card_bytes // 256, (limit or pool.card_bytes) // 64)
-    pool.surplus.large = large_bytes
+    pool.surplus.configure(large_bytes, min(pool.card_bytes, cap or pool.card_bytes))
     follow_terms(pool, Terms(limit, options.stream_safe, large_bytes, options.is_resting))
-    if is_new_limit:
-        if limit is not None and (pool.usage().reserved or 0) > limit:
-            pool.trim_sources()
+    if is_new_limit and limit is not None and (pool.usage().reserved or 0) > limit:
+        pool.trim_sources()
+    if is_new_limit or had_cap or cap is not None:
         pool.announce()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from bridges._base.sizes import total
 from bridges._cuda import graphs, memory
 from bridges._cuda.streams import LEGACY
+from bridges._pool.budget import Budget
 from bridges._pool.fences import KnownStream
 from bridges._pool.held import Held
 from bridges._pool.source import FLAG_BYTES, Region, Source, Terms, Unavailable, Usage
@@ -32,6 +33,7 @@ class Supply:
         self._earlier: tuple[Source, ...] = ()
         self.terms = Terms()
         self.limit: int | None = None
+        self.budget: Budget | None = None
         # These two tell a high mark that native users set from one that our own blocks did.
         self._most_taken = self._most_used_before = 0
         self.restart_peak()
@@ -79,6 +81,11 @@ class Supply:
             before = self.usage()
             if self.used(before) + nbytes > limit:
                 raise MemoryError
+        budget, left = self.budget, 0
+        if budget is not None:
+            left = budget.left()
+            if nbytes > max(0, left) + self.usage().idle_bytes():
+                raise MemoryError
         try:
             on_legacy = _may_use_legacy(self.source, home is legacy)
             region = self.source.take(nbytes, on_legacy)
@@ -100,6 +107,8 @@ class Supply:
                     region.last_owner.record()
             if limit is not None and before is not None:
                 self._check_limit(limit, max(limit, before.reserved or 0))
+            if budget is not None:
+                self._check_budget(budget, left)
         except BaseException:
             self._held.give_unused(region, on_legacy)
             raise
@@ -130,12 +139,22 @@ class Supply:
             self.standby.trim()
         self.trim_others()
 
+    def share_out(self) -> None:
+        if self.budget is not None:
+            self.budget.share_out()
+
+    def free_bytes(self) -> int:
+        """What the sources could yet take from the card. This needs no lock."""
+        free, budget = self._held.streams.gpu.free_bytes(), self.budget
+        return free if budget is None else max(0, min(free, budget.left()))
+
     def trim_others(self) -> None:
         """Trim the sources that are not supplying new blocks."""
         for source in self.others():
             if not self._is_supplying(source) and source.usage().idle_bytes():
                 source.trim()
         self._earlier = tuple([source for source in self._earlier if _is_in_use(source)])
+        self.share_out()
 
     def idle_elsewhere(self) -> int:
         """The bytes that `trim_others` could give back. This needs no lock."""
@@ -223,6 +242,13 @@ class Supply:
         usage = self.usage()
         if self.used(usage) > limit or (usage.reserved or 0) > most_reserved:
             raise MemoryError
+
+    def _check_budget(self, budget: Budget, left_before: int) -> None:
+        """A source may have taken a slab that is larger than the request."""
+        if budget.left() < min(0, left_before):
+            self.trim()
+            if budget.left() < min(0, left_before):
+                raise MemoryError
 
 
 def _is_in_use(source: Source) -> bool:

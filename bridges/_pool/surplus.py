@@ -31,9 +31,7 @@ class Surplus:
 
     def __init__(self, held: Held, supply: Supply) -> None:
         self._held, self._supply, self._streams = held, supply, held.streams
-        self._card_bytes = held.streams.gpu.total_bytes
-        self.for_keepers = min(GIB, self._card_bytes // 10)
-        self.large = 1 << 62  # This follows the pool's terms.
+        self.configure(1 << 62, held.streams.gpu.total_bytes)
         self.owed = 0  # What is held or idle, and would have gone back to the card without us.
         self._owed_when_asked = 0
         self.in_new_slabs = 0  # What has been handed out of those since we last asked.
@@ -44,6 +42,11 @@ class Surplus:
         self._total_left = 0  # All that the sources had then.
         self._slack, self._gave_at = 0.0, 0.0
         self._reasons: deque[int] = deque(maxlen=_LONGEST_LOOP)  # The size behind each give-back.
+
+    def configure(self, large: int, card_bytes: int) -> None:
+        """Under a `process_limit`, the card counts as being that size."""
+        self.large, self._card_bytes = large, card_bytes
+        self.for_keepers = min(GIB, card_bytes // 10)
 
     def handed_out(self, region: Region) -> None:
         """What is owed is lent to the block, and is owed again when that is freed."""
@@ -91,7 +94,7 @@ class Surplus:
         if not (source.caches and source.can_shrink and held.is_safe):
             return False
         fifth, self._owed_when_asked = self._card_bytes // NUMBAS_SHARE, self.owed
-        is_full = self._streams.gpu.free_bytes() < self._card_bytes // _NEARLY_FULL
+        is_full = self._supply.free_bytes() < self._card_bytes // _NEARLY_FULL
         most = max(self.for_keepers, self._slack_now()) if source.grows_unseen else fifth
         if self.owed < min(most, fifth) and not is_full:
             return False

@@ -125,3 +125,21 @@ def test_run_takes_what_python_takes(tmp_path, program):
     done = command("run", "--pool=cupy", "--limit", "1GB", program, "-mine", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "__main__ ['-mine']\n"), done.stderr
     assert "Peak: 1.0 MiB" in done.stderr
+
+
+def test_the_script_is_the_first_to_import_numpy(tmp_path):
+    """NumPy reads settings, such as its number of threads, that the script may yet make."""
+    (tmp_path / "job.py").write_text("import sys; print('numpy' in sys.modules)")
+    assert run("-m", "bridges", "run", "job.py", cwd=tmp_path).stdout == "False\n"
+
+
+def test_a_process_limit_binds_a_workers_tensors(tmp_path):
+    body = """
+        worker = "import tests.fake; tests.fake.add_packages()" if fake else "pass"
+        worker += "; from tests.support import allocate; kept = allocate('torch', 60 << 20)"
+        worker += "; print('one', flush=True); allocate('torch', 60 << 20)"
+        subprocess.run([sys.executable, "-c", worker])
+    """
+    done = job(tmp_path, body, "--process-limit", "100 MiB")
+    assert done.stdout == "one\n" and "torch.OutOfMemoryError" in done.stderr
+    assert "The process_limit of 100 MiB is for each process." in done.stderr

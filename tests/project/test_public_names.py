@@ -13,7 +13,8 @@ from bridges._reports import card, snapshot
 SIGNATURES = {
     "bridges": {
         "install": (
-            "(pool='auto', *, limit=<unchanged>, libraries=<unchanged>, stream_safe=<unchanged>, "
+            "(pool='auto', *, limit=<unchanged>, process_limit=<unchanged>, "
+            "libraries=<unchanged>, stream_safe=<unchanged>, "
             "hold_limit=<unchanged>, release_after=<unchanged>, fast_launch=<unchanged>)"
         ),
         "uninstall": "()",

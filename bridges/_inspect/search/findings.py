@@ -23,6 +23,8 @@ class Findings:
             if issubclass(type(array), tensor_class):
                 self._add(f"{name}.grad", weighing.weigh(autograd.gradient_of(array)))
                 self._tensors.append((name, array))
+            elif type(array).__module__.partition(".")[0] == "warp":
+                self._add(f"{name}.grad", weighing.weigh(getattr(array, "_grad", None)))
 
     def search_graphs(self) -> None:
         """This comes after `search`, so that a model's weights keep the model's names."""

@@ -81,6 +81,13 @@ def _jax_array(array: Any) -> Memory | None:
     return Memory(array.unsafe_buffer_pointer(), array.on_device_size_in_bytes(), "jax")
 
 
+def _warp_array(array: Any) -> Memory | None:
+    """A view refers to the array that it was made from, which may be another library's."""
+    if not (array.ptr and array.device.is_cuda):
+        return None
+    return _behind(getattr(array, "_ref", None)) or Memory(array.ptr, array.capacity, "warp")
+
+
 def _frame(frame: Any) -> Memory | None:
     """A view of a Series keeps its first buffer, which has the values."""
     return next(_buffers_of_frame(frame), None)
@@ -117,6 +124,7 @@ _SCALES: dict[tuple[str, str], Scale] = {
     ("torch", "Tensor"): _tensor,
     ("torch", "UntypedStorage"): _storage,
     ("jaxlib", "ArrayImpl"): _jax_array,
+    ("warp", "array"): _warp_array,
     **{("cudf", name): _frame for name in ("DataFrame", "Series", "Index")},
     **{
         (package, name): scale

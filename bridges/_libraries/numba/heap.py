@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import sys
 from typing import Any
-
-import numpy as np
 
 from bridges._arrays.numbas import MLIR, NUMBA, NumbaPackage
 from bridges._cuda import memory
@@ -53,9 +52,9 @@ def read(numba: NumbaPackage, device: int) -> HeapStats | None:
     gpu.wait_for_all()
     for ptr in {array.device_ctypes_pointer.value for array in arrays}:
         if (where := memory.locate(ptr)) and where.device == device:
-            row = np.zeros(5, np.uint64)  # This has a padded flag and the four counters.
-            memory.copy(row.ctypes.data, ptr, row.nbytes, gpu.stream.handle)
+            row = (ctypes.c_uint64 * 5)()  # This has a padded flag and the four counters.
+            memory.copy(ctypes.addressof(row), ptr, ctypes.sizeof(row), gpu.stream.handle)
             gpu.synchronize(gpu.stream.handle)
             if row[0] & 0xFF:
-                rows.append(HeapStats(*row[1:].tolist()))
+                rows.append(HeapStats(*row[1:]))
     return HeapStats.total(rows)

@@ -16,9 +16,12 @@ from bridges._cuda import api
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import patches
 from bridges._libraries.torch import backend, history, private_pools, source, watching
+from bridges._libraries.torch.cap import Cap
 from bridges._libraries.torch.source import Calls, TorchSource
 from bridges._pool import release
-from bridges._pool.library import Claim, Library, outside, switching
+from bridges._pool.budget import Budget
+from bridges._pool.installed import installed
+from bridges._pool.library import Claim, Library, outside, registry, switching
 from bridges._pool.options import SourceKind
 from bridges._pool.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
@@ -39,6 +42,7 @@ class TorchLibrary(Library):
         self._has_started = False
         self._offer: SourceKind | None = None
         self.calls: Calls | None = None
+        self._cap: Cap | None = None
         self._streams = Instances(self._torch.cuda.Stream)
         if backend.current() is None:
             return
@@ -53,7 +57,7 @@ class TorchLibrary(Library):
             calls = Calls()
             private_pools.watch()
             watching.begin(self, calls)
-            self.calls = calls
+            self.calls, self._cap = calls, Cap(calls)
             cuda._lazy_call(self._on_start)
         if backend.current() == "native":
             with patches.feature(self, "tracking its tensors"):
@@ -94,6 +98,36 @@ class TorchLibrary(Library):
         if self.pool is not None and had_offered:
             self.pool.choose_source()
 
+    def follow(self, pool: PoolState | None) -> None:
+        if self._cap is None or not self._has_started:
+            return
+        if pool is None or pool.options.process_limit is None:
+            self._cap.end()
+        else:
+            self._cap.begin(pool)
+
+    def reserved(self, device: int) -> dict[object, int]:
+        if self.calls is None or not self._has_started or device in source.lost_devices:
+            return {}
+        if backend.current() == backend.ASYNC:
+            drivers = StreamOrderedPool(device, default=True)
+            return {int(drivers.handle): drivers.read("RESERVED_MEM_CURRENT")}
+        if backend.current() != "native":
+            return {}
+        return {source.STORE: self.calls.reserved_and_used(device)[0]}
+
+    def keep_within(self, budget: Budget) -> None:
+        device, stores = budget.device, budget.by_store()
+        own = next(iter(self.reserved(device)), None)
+        if own is None or self._cap is None:
+            return
+        others = sum([nbytes for store, nbytes in stores.items() if store != own])
+        if backend.current() == backend.ASYNC:  # There its fraction is on its tensors alone.
+            others += sum([each.taken_bytes for each in budget.sources() if each.store() == own])
+            claims = registry["jax"].claims(device) if "jax" in registry else []
+            others += sum([claim.used for claim in claims if claim.store == own])
+        self._cap.set(device, budget.nbytes - others)
+
     def offer(self, pool: PoolState) -> SourceKind | None:
         return self._offer if pool is self.pool else None
 
@@ -112,9 +146,7 @@ class TorchLibrary(Library):
             return outside(f"{_OWN_CACHE}: {why}. {_ALWAYS}.")
         if why in (source.RESET, source.NO_CACHE):
             return outside(f"{_OWN_CACHE}: {why}.")
-        reason = (
-            "the pool draws on its allocator; tensors count in no figure or limit of the pool's"
-        )
+        reason = "the pool draws on its allocator; tensors count in process_limit, not in limit"
         return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
 
     def forget(self, device: int) -> None:
@@ -155,15 +187,16 @@ class TorchLibrary(Library):
     def _on_start(self) -> None:
         """PyTorch is starting CUDA, under a lock of its own. An error here would stop it."""
         self._has_started = True
-        pool = self.pool
+        pool = installed.pool
         if pool is None:
             return
         try:
             api.start()
-            if not pool.is_named:
+            if not pool.is_named or pool.options.process_limit is not None:
                 with switching:
-                    if self.pool is pool:
+                    if not pool.is_named and self.pool is pool:
                         self.join(pool)
+                    self.follow(installed.pool)
             release.follow_options()
         except Exception as error:
             warnings.warn(f"bridges could not share with PyTorch: {error}", RuntimeWarning, 1)

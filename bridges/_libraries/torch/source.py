@@ -39,12 +39,19 @@ class Calls:
         self.empty_cache = torch._C._cuda_emptyCache
         self.get_device, self.on_device = torch._C._cuda_getDevice, torch.cuda.device
         self.out_of_memory = torch.cuda.OutOfMemoryError
-        self.fraction = getattr(torch._C, "_cuda_getMemoryFraction", None)
+        self._fraction = getattr(torch._C, "_cuda_getMemoryFraction", lambda device: 1.0)
+        self.set_fraction = torch._C._cuda_setMemoryFraction
+        self.users_fractions: dict[int, float] = {}  # For the devices where one of ours is set.
         self.switch_cache = getattr(torch._C, "_cuda_cudaCachingAllocator_enable", None)
         self.is_caching: bool | None = None  # Our next block tells, in every version.
         self.minds_refusals = False  # An observer, or a pool for emergencies, would notice one.
         self.get_mark = getattr(torch._C, "_cuda_getMemoryMetadata", str)
         self.set_mark = getattr(torch._C, "_cuda_setMemoryMetadata", str)
+
+    def users_fraction(self, device: int) -> float:
+        """A backend that has not used the device yet may answer 0."""
+        users = self.users_fractions.get(device)
+        return (self._fraction(device) or 1.0) if users is None else users
 
     def reserved_and_used(self, device: int) -> tuple[int, int, int]:
         """The third figure is the number of allocations ever made."""
@@ -70,7 +77,7 @@ class TorchSource(SlabSource):
             return NO_CACHE
         if self._automatic and self.is_expandable:
             return NO_IPC
-        if self._automatic and self._calls.fraction and 0 < self._calls.fraction(self.device) < 1:
+        if self._automatic and self._calls.users_fraction(self.device) < 1:
             return FRACTION
         return "it is filling a private pool" if routing.is_under_way(self.device) else ""
 

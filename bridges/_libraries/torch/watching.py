@@ -10,8 +10,10 @@ from typing import Any
 
 from bridges._arrays import routing
 from bridges._libraries import patches
+from bridges._libraries.torch import cap
 from bridges._libraries.torch.source import Calls, TorchSource
 from bridges._pool.device import DevicePool, device_pools
+from bridges._pool.installed import installed
 from bridges._pool.library import Library
 from bridges._pool.recovery import drain_all
 from bridges._pool.settings import follow_terms
@@ -27,7 +29,9 @@ def begin(library: Library, calls: Calls) -> None:
         "_accelerator_emptyCache": functools.partial(_empty_cache, library),
         "_cuda_memoryStats": _without_held_blocks,
         "_accelerator_getDeviceStats": _without_held_blocks,
-        "_cuda_setMemoryFraction": _set_fraction,
+        "_cuda_setMemoryFraction": functools.partial(_set_fraction, calls),
+        "_cuda_setDevice": functools.partial(_set_device, calls),
+        "_cuda_getMemoryFraction": functools.partial(_get_fraction, calls),
         "_cuda_cudaCachingAllocator_enable": functools.partial(_switch_cache, calls),
         "_cuda_attach_out_of_memory_observer": functools.partial(_observe, calls),
     }
@@ -66,9 +70,27 @@ def _without_held_blocks(original: Function, device: int) -> Any:
     return figures
 
 
-def _set_fraction(original: Function, *args: Any) -> None:
-    original(*args)
+def _set_fraction(calls: Calls, original: Function, fraction: float, device: int) -> None:
+    original(fraction, device)
+    if device in calls.users_fractions:
+        calls.users_fractions[device] = fraction
+        _share_out_again(calls)
     _follow_setting()
+
+
+def _set_device(calls: Calls, original: Function, device: int) -> None:
+    original(device)
+    if device not in calls.users_fractions:
+        _share_out_again(calls)
+
+
+def _share_out_again(calls: Calls) -> None:
+    if calls.users_fractions and installed.pool is not None:
+        cap.share_out(installed.pool)
+
+
+def _get_fraction(calls: Calls, original: Function, device: int) -> Any:
+    return calls.users_fractions[device] if device in calls.users_fractions else original(device)
 
 
 def _switch_cache(calls: Calls, original: Function, is_on: bool) -> None:

@@ -1,3 +1,5 @@
+import weakref
+
 import tests.fake
 from tests.fake.allocators import Slabs
 from tests.fake.hardware import CARD_BYTES
@@ -9,10 +11,10 @@ _STREAM = 0
 class Device:
     """Its default allocator takes three quarters of the card at once, or as much as it can get."""
 
-    local_hardware_id = 0
+    local_hardware_id, platform = 0, "gpu"
 
     def __init__(self, options):
-        self._in_use, self._slabs = 0, None
+        self._in_use, self._peak, self._slabs = 0, 0, None
         if options["allocator"] == "cuda_async":
             driver.thresholds[1] = 0
         else:
@@ -28,6 +30,7 @@ class Device:
                 self._slabs.give(self._slabs.take(self._limit))
             ptr = self._slabs.take(nbytes, None, self._limit)
         self._in_use += nbytes
+        self._peak = max(self._peak, self._in_use)
         return ptr
 
     def give(self, ptr, nbytes):
@@ -43,14 +46,14 @@ class Device:
 
     def memory_stats(self):
         limit = 0 if self._slabs is None else self._limit
-        return {"bytes_in_use": self._in_use, "bytes_limit": limit}
+        return {"bytes_in_use": self._in_use, "peak_bytes_in_use": self._peak, "bytes_limit": limit}
 
 
 class _Backend(dict):
     """It is equal to its options."""
 
     def live_arrays(self):
-        return []
+        return list(self.arrays)
 
     def local_devices(self):
         return [self.device]
@@ -58,6 +61,7 @@ class _Backend(dict):
 
 def make_c_api_client(plugin_name, options=None, distributed_client=None):
     driver.cuInit(0)
+    driver.contexts.add(0)
     backend = _Backend(options)
-    backend.device = Device(options)
+    backend.device, backend.arrays = Device(options), weakref.WeakSet()
     return backend

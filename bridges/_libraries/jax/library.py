@@ -11,10 +11,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from bridges._base.sizes import in_bytes
 from bridges._cuda import api
 from bridges._cuda.memory import STEP_BYTES, StreamOrderedPool
 from bridges._libraries import patches
-from bridges._pool.library import Claim, Library, outside
+from bridges._libraries.jax import gauge
+from bridges._pool.device import DevicePool
+from bridges._pool.installed import installed
+from bridges._pool.library import Claim, Library, outside, registry
 from bridges._pool.settings import follow_terms
 from bridges._pool.state import PoolState
 from bridges._pool.turns import NUMBAS_SHARE
@@ -37,9 +41,10 @@ class JaxLibrary(Library):
         super().__init__(name)
         # The options that its GPU backend was started with, or None if it has not started.
         self._options: dict[str, Any] | None = None
-        self._started_with_us = False
-        if "cuda" in sys.modules["jax._src.xla_bridge"]._backends:
-            self._options = _users_settings({})
+        self._started_with_us = self._is_set_by_us = False
+        self._devices: list[Any] = []
+        if (backend := sys.modules["jax._src.xla_bridge"]._backends.get("cuda")) is not None:
+            self._options, self._devices = _users_settings({}), backend.local_devices()
         patches.wrap(sys.modules["jaxlib.xla_client"], "make_c_api_client", self._start_backend)
 
     def attach(self, pool: PoolState) -> None:
@@ -53,6 +58,21 @@ class JaxLibrary(Library):
 
     def detach(self) -> None:
         self.is_native = False
+
+    def follow(self, pool: PoolState | None) -> None:
+        """Where it allocates natively from the pool's source, `track()` counts it there."""
+        devices = self._devices if pool is not None and not self.is_native else []
+        gauge.use([gauge.Meter(device, self._resettable_pool(device)) for device in devices])
+
+    def serve(self, pool: DevicePool) -> None:
+        if self._is_set_by_us:
+            _keep_a_fifth(pool.device, pool.state)
+
+    def reserved(self, device: int) -> dict[object, int]:
+        if self._uses_the_drivers_pool():
+            drivers = StreamOrderedPool(device, default=True)
+            return {int(drivers.handle): drivers.read("RESERVED_MEM_CURRENT")}
+        return {self: sum([claim.used for claim in self.claims(device)])}
 
     def status(self, pool: PoolState, device: int) -> LibraryRecord:
         if self._options is None:
@@ -78,8 +98,7 @@ class JaxLibrary(Library):
         return StreamOrderedPool(device, default=True).idle_bytes()
 
     def claims(self, device: int) -> list[Claim]:
-        backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
-        devices = backend.local_devices() if backend is not None else []
+        devices = self._devices
         figures = [each.memory_stats() for each in devices if each.local_hardware_id == device]
         if not (figures and figures[0]):
             return []
@@ -114,23 +133,34 @@ class JaxLibrary(Library):
         if is_ours_to_set:
             options.update(allocator=theirs.get("allocator", _ASYNC), preallocate=False)
         backend = original(plugin_name, options, *args, **kwargs)
-        if is_ours_to_set and options["allocator"] == _ASYNC:
-            self._make_up_for_no_preallocation(backend.local_devices())
+        self._devices = backend.local_devices()
+        self._is_set_by_us = is_ours_to_set and options["allocator"] == _ASYNC
+        if pool is not None and self._is_set_by_us:
+            self._make_up_for_no_preallocation(pool)
         self._options, self._started_with_us = options, pool is not None
         if pool is not None:
             self.attach(pool)
             for device_pool in pool.opened():
                 follow_terms(device_pool)  # JAX has overwritten a setting of the driver's pool.
+        self.follow(installed.pool)
         return backend
 
-    def _make_up_for_no_preallocation(self, devices: list[Any]) -> None:
+    def _make_up_for_no_preallocation(self, pool: PoolState) -> None:
         """XLA takes both the driver's release threshold and its limit from what it preallocates."""
         api.start()
-        for number in (device.local_hardware_id for device in devices):
-            pool = StreamOrderedPool(number, default=True)
-            pool.keep_up_to(api.card_bytes(number) // NUMBAS_SHARE)
+        for device in self._devices:
+            _keep_a_fifth(device.local_hardware_id, pool)
         with patches.feature(self, "a limit in memory_stats()"):
-            patches.wrap(type(devices[0]), "memory_stats", _with_a_limit)
+            patches.wrap(type(self._devices[0]), "memory_stats", _with_a_limit)
+
+    def _resettable_pool(self, device: Any) -> StreamOrderedPool | None:
+        """PyTorch reads its own peak from that pool's high mark, if it allocates there too."""
+        torch = sys.modules.get("torch") if "torch" in registry else None
+        is_shared = torch and torch.version.cuda and torch.cuda.get_allocator_backend() != "native"
+        if not self._uses_the_drivers_pool() or is_shared:
+            return None
+        api.start()
+        return StreamOrderedPool(device.local_hardware_id, default=True)
 
     def _uses_the_drivers_pool(self) -> bool:
         return self._options is not None and self._options.get("allocator") == _ASYNC
@@ -140,6 +170,13 @@ class JaxLibrary(Library):
         if options.get("allocator") == _ASYNC:
             return bool(options.get("preallocate", True))
         return options.get("allocator") != "platform"
+
+
+def _keep_a_fifth(device: int, pool: PoolState) -> None:
+    """Under a `process_limit`, the card counts as being that size."""
+    card_bytes = api.card_bytes(device)
+    nbytes = min(card_bytes, in_bytes(pool.options.process_limit or card_bytes, card_bytes))
+    StreamOrderedPool(device, default=True).keep_up_to(nbytes // NUMBAS_SHARE)
 
 
 def _with_a_limit(original: Callable[..., Any], device: Any) -> Any:

@@ -1,0 +1,1 @@
+"""JAX: its allocator's settings, and measuring what it has."""
