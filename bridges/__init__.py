@@ -9,9 +9,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from bridges.errors import BridgesError, OutOfMemoryError
+from bridges.errors import BridgesError, CheckError, OutOfMemoryError
 
 if TYPE_CHECKING:
+    from bridges._api.checking import check
     from bridges._api.install import current_pool, install, snapshot, trim, uninstall
     from bridges._api.ipython import load_ipython_extension as load_ipython_extension
     from bridges._api.new_arrays import device_array, device_array_from_ptr
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Block",
     "BridgesError",
+    "CheckError",
     "CupyPool",
     "DirectPool",
     "DriverPool",
@@ -42,6 +44,7 @@ __all__ = [
     "Snapshot",
     "TorchPool",
     "capture",
+    "check",
     "current_pool",
     "device_array",
     "device_array_from_ptr",
@@ -59,6 +62,7 @@ __all__ = [
 # Names load on first use: pytest imports this package in every run, for the plugin.
 _HOMES = {
     "_pool.block": ("Block",),
+    "_api.checking": ("check",),
     "_api.new_arrays": ("device_array", "device_array_from_ptr"),
     "_api.views": ("to_cupy", "to_numba", "to_torch"),
     "_pool.pool": ("Pool",),

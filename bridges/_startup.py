@@ -15,11 +15,15 @@ from bridges._base.packages import LIBRARIES, plain
 from bridges._cuda import presence
 from bridges._libraries import session
 from bridges._libraries.torch.backend import EARLY_MODULE
+from bridges._pool.installed import installed
 from bridges.errors import BridgesError
 
 POOL = "BRIDGES_POOL"
 LIMITS = {"limit": "BRIDGES_LIMIT", "process_limit": "BRIDGES_PROCESS_LIMIT"}
+CHECK = "BRIDGES_CHECK"
 RECORDS = "_BRIDGES_RECORDS"  # `bridges run` names a folder here, for each process to write to.
+_SWITCH = dict.fromkeys(["1", "true", "yes", "on"], True)
+_SWITCH |= dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 class _Activation:
@@ -40,8 +44,12 @@ class _Activation:
         is_in_run = self.needs_a_gpu_in == os.getpid()
         try:
             _install(is_in_run)
-        except (BridgesError, ValueError) as error:  # The program would blame its own import.
-            names = [name for name in (POOL, *LIMITS.values()) if os.environ.get(name)]
+        except (
+            BridgesError,
+            TypeError,
+            ValueError,
+        ) as error:  # The program would blame its own import.
+            names = [name for name in (POOL, *LIMITS.values(), CHECK) if os.environ.get(name)]
             given = " ".join(f"{name}={os.environ[name]!r}" for name in names)
             raise SystemExit(f"bridges{' run' if is_in_run else f' ({given})'}: {error}") from None
 
@@ -55,17 +63,19 @@ def limits() -> dict[str, Any]:
 def _install(needs_a_gpu: bool) -> None:
     from bridges._api import install
 
-    pool = os.environ[POOL]
-    install.checked_options(pool, **limits())
+    pool, options = os.environ[POOL], limits()
+    if is_on := _SWITCH.get(check := os.environ.get(CHECK, "").strip().lower(), check):
+        options["check"] = is_on
+    install.checked_options(pool, **options)
     try:
         presence.check()
     except BridgesError:
         if needs_a_gpu:
             raise
         return
-    if install.current_pool() is not None:  # The program's own choice of a pool stands.
+    if installed.pool is not None and installed.pool.is_named:  # The program's own choice stands.
         pool = "auto"
-    install.install(pool, **limits())
+    install.install(pool, **options)
     if folder := os.environ.get(RECORDS):
         from bridges._api import recording
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bridges._cuda import memory
+from bridges._cuda import memory, presence
 from bridges._libraries import session
 from bridges._libraries.plugin import InstallingManager
 from bridges._pool.options import SourceKind
@@ -25,7 +25,8 @@ class DirectPool(Pool):
 
 class _DirectSource(Source):
     def __init__(self, device: int) -> None:
-        super().__init__(device, "direct", caches=False)
+        name = "the driver, with no cache, since compute-sanitizer is attached"
+        super().__init__(device, name if presence.UNDER_SANITIZER else "direct", caches=False)
 
     def take(self, nbytes: int, on_legacy: bool) -> Region:
         return Region(self, memory.allocate(nbytes), nbytes)

@@ -7,7 +7,7 @@ import functools
 import sys
 from typing import Any
 
-__all__ = ["BridgesError", "OutOfMemoryError"]
+__all__ = ["BridgesError", "CheckError", "OutOfMemoryError"]
 
 
 class BridgesError(Exception):
@@ -26,6 +26,10 @@ class DriverError(StateError):
     """A CUDA driver call failed with `status`."""
 
     status: int = 0
+
+
+class CheckError(BridgesError, RuntimeError):
+    """The checking mode has found a write outside an array, or after its free."""
 
 
 class OutOfMemoryError(BridgesError, MemoryError):

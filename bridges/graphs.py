@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from bridges._api import checking
 from bridges._api.graph_pool import GraphPool
 from bridges._arrays import numbas
 from bridges._arrays.cupy_streams import as_cupy_stream
@@ -41,6 +42,8 @@ class Graph:
         with self._gpu.current():
             graphs.launch(self._executable, handle_of(self.stream if stream is None else stream))
         self._capture.was_launched = True
+        if checking.is_on():
+            checking.check()
 
     def close(self) -> None:
         """Let go of the graph. Its memory is free again once its last replay has finished."""

@@ -1,7 +1,7 @@
-"""Two fixtures that find leaks, a mark that allows some, and a mark that limits a test's peak.
+"""Two fixtures that find leaks, a mark that allows some, one for a test's peak, and `--gpu-check`.
 
 Every pytest in the environment loads this module. So it asks nothing new of pytest, and until a
-test uses one of the four, nothing else of ours is imported.
+test uses one of those, nothing else of ours is imported.
 """
 
 from __future__ import annotations
@@ -14,10 +14,17 @@ from typing import Any
 
 import pytest
 
+import bridges
+
 __all__ = ["no_gpu_leaks", "no_tensor_leaks"]
 
 _PEAK, _LEAKS = "limit_gpu_memory", "limit_gpu_leaks"
 _running: weakref.WeakSet[pytest.Item] = weakref.WeakSet()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    summary = "run each test under bridges.install(check=True), and check at its end"
+    parser.addoption("--gpu-check", action="store_true", help=summary)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,6 +52,22 @@ def no_tensor_leaks(no_gpu_leaks: None) -> None:
     """Like `no_gpu_leaks`, but tensors and JAX's arrays count too."""
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """An earlier test may have uninstalled the pool."""
+    if item.config.getoption("--gpu-check"):
+        bridges.install(check=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object]:
+    """What a fixture or a failed test has done must not be laid at the next test's door."""
+    result = yield
+    if item.config.getoption("--gpu-check"):
+        bridges.check()
+    return result
+
+
 # This is around the call, and not in a teardown, so that the result is a failure and not an error.
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
@@ -58,13 +81,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
             _running.add(item)
         if peak is not None:
             checks.enter_context(_checking(peak, _peak_check))
-        return (yield)
+        result = yield
+        if item.config.getoption("--gpu-check"):
+            bridges.check()
+        return result
 
 
 @contextlib.contextmanager
 def _a_pool() -> Iterator[None]:
-    import bridges
-
     is_ours = bridges.current_pool() is None
     if is_ours:
         bridges.install()

@@ -53,6 +53,7 @@ def pytest_report_header():
 def pytest_ignore_collect(collection_path, config):
     """These files import numba-cuda, after which our helpers would make its arrays in all tests."""
     names = "test_launch.py", "test_methods.py", "test_differential.py", "test_stored.py"
+    names += ("test_indexes.py", "test_planted_bugs.py")
     if config.getoption("--mlir") and collection_path.name in names:
         return True
     return None

@@ -10,8 +10,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from bridges._api import checking
 from bridges._base.packages import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
 from bridges._base.sizes import Share, parse_seconds, parse_size
+from bridges._checking.guards import Guards
 from bridges._cuda import api, presence
 from bridges._inspect.search import advice
 from bridges._libraries import session
@@ -67,6 +69,7 @@ def install(
     hold_limit: int | float | str | None = _UNCHANGED,
     release_after: float | str | None = _UNCHANGED,
     fast_launch: bool = _UNCHANGED,
+    check: bool = _UNCHANGED,
 ) -> Pool:
     """Put Numba, CuPy, RMM, cuda.core, Warp and PyTorch on one pool, now or at their import.
 
@@ -83,6 +86,7 @@ def install(
     hold_limit: how much may wait so. At first None: 1 GiB, or 1/32 of the card or limit if less.
     release_after: seconds at rest after which idle memory goes back to the card. At first None.
     fast_launch: whether Numba's kernels are launched by our shorter way. At first True.
+    check: whether to look for bad indexes and stray writes, which is slow. At first False.
     """
     changes = checked_options(
         pool,
@@ -92,6 +96,7 @@ def install(
         hold_limit=hold_limit,
         release_after=release_after,
         fast_launch=fast_launch,
+        check=check,
     )
     if libraries is not _UNCHANGED and libraries is not None:
         libraries = parse_libraries(libraries)
@@ -109,6 +114,8 @@ def install(
             is_named = state_of(new).is_named if new is current_pool() else isinstance(pool, Pool)
         session.switch(state_of(new), options, names, is_named=is_named, strict=True)
     advice.register()
+    if options.wrap is not None:
+        checking.begin()
     return new
 
 
@@ -121,11 +128,14 @@ def checked_options(pool: object = "auto", **given: object) -> dict[str, Any]:
             f"a {type(pool).__name__} has no memory to give. Override its _take method, or call "
             "install() with no pool."
         )
-    return {name: _parsed(name, value) for name, value in given.items() if value is not _UNCHANGED}
+    changes = {name: _parsed(name, it) for name, it in given.items() if it is not _UNCHANGED}
+    if "check" in changes:
+        changes["wrap"] = Guards if changes.pop("check") else None
+    return changes
 
 
 def _parsed(name: str, value: object) -> object:
-    if name in ("stream_safe", "fast_launch"):
+    if name in ("stream_safe", "fast_launch", "check"):
         if value not in (True, False):
             raise TypeError(f"{name} must be True or False, not {value!r}")
         return bool(value)
@@ -159,7 +169,11 @@ def _choose(name: str) -> Pool:
         return current
     if name != "auto":
         return POOLS[name]()
+    if presence.UNDER_SANITIZER:  # A cache would hide the ends of arrays, and their frees.
+        return DirectPool()
     usual = CupyPool() if LIBRARIES["cupy"].installed() else DriverPool()
+    if (current := current_pool()) is not None:  # BRIDGES_POOL took effect as CuPy was imported.
+        return current
     if "rmm" not in registry or registry["rmm"].offer(state_of(usual)) is None:
         return usual
     adopting = RmmPool()

@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--process-limit", "--process_limit", help="the same, with its tensors and JAX's arrays"
     )
+    run.add_argument("--check", action="store_true", help="find bad indexes and stray writes")
     run.add_argument("--report", metavar="OUT.html", help="also write a report, as one file")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
     run.add_argument(
@@ -55,7 +56,7 @@ def _with_module_apart(argv: Sequence[str]) -> list[str]:
     """Python takes `-mpackage` as one word. What follows the script's name must not change."""
     words, place = list(argv), 1
     while place < len(words) and words[place].startswith("--") and words[place] != "--":
-        place += 1 if "=" in words[place] else 2
+        place += 1 if "=" in words[place] or words[place] == "--check" else 2
     if place < len(words) and words[place].startswith("-m") and words[place] != "-m":
         words[place : place + 1] = "-m", words[place][2:]
     return words

@@ -15,7 +15,7 @@ import types
 from pathlib import Path
 
 from bridges import _startup
-from bridges._api import install, recording
+from bridges._api import checking, install, recording
 from bridges._base.packages import LIBRARIES, plain
 from bridges._cli.reporter import Reporter
 from bridges._reports import text
@@ -43,12 +43,16 @@ def main(arguments: argparse.Namespace) -> int:
     reporter, process = Reporter(" ".join(argv), report, limits), os.getpid()
     os.environ.update({_startup.LIMITS[option]: value for option, value in limits.items()})
     os.environ.update({_startup.POOL: pool, _startup.RECORDS: str(reporter.folder)})
+    if arguments.check:
+        os.environ[_startup.CHECK] = "1"
     _startup.activation.needs_a_gpu_in = process
     sys.argv = list(argv)
     code = _execute(argv[0] if script is None else script.absolute())
     if os.getpid() == process:
         with contextlib.suppress(ValueError):  # The script has closed it.
             sys.stdout.flush()
+        if checking.report() and code == 0:
+            code = 1
         recording.end()
         reporter.finish()
     if code is None:  # Python then runs the exit handlers, and ends by that signal.

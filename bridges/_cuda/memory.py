@@ -78,6 +78,10 @@ def fill(ptr: int, value: int, nbytes: int, stream: int) -> None:
     call("cuMemsetD8Async", ptr, value, nbytes, stream)
 
 
+def fill_pairs(ptr: int, value: int, count: int, stream: int) -> None:
+    call("cuMemsetD16Async", ptr, value, count, stream)
+
+
 def copy(dst: int, src: int, nbytes: int, stream: int) -> None:
     call("cuMemcpyAsync", dst, src, nbytes, stream)
 

@@ -14,6 +14,8 @@ from bridges._cuda import api
 
 DEVICE_FILES = Path("/dev")
 GPU_DESCRIPTIONS = Path("/proc/driver/nvidia/gpus")
+# compute-sanitizer sets this for the program that it runs, and for that program's children.
+UNDER_SANITIZER = "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ
 
 
 def check() -> None:

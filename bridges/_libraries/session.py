@@ -15,6 +15,7 @@ import wrapt
 from bridges._base import packages
 from bridges._base.packages import LIBRARIES
 from bridges._base.weak import WeakSet
+from bridges._checking import guards
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import raw_calls
@@ -217,6 +218,7 @@ def _follow(new_options: Options) -> None:
     if installed.pool is not None and release.follow_options not in installed.pool.listeners:
         installed.pool.listeners.append(release.follow_options)
     release.follow_options()
+    guards.note_lines(options.wrap is not None)
     for library in tuple(registry.values()):
         library.follow(installed.pool)
     if (options.stream_safe, options.hold_limit) != (before.stream_safe, before.hold_limit):

@@ -295,7 +295,7 @@ class DevicePool(Guarded):
         self.is_open = False
         device_pools.discard(self)
         with self.working():
-            for source in self.supply.sources():
+            for source in filter(None, (*self.supply.sources(), self.supply.wrapper)):
                 source.close()
         self.locked(self._write_off)
 
@@ -309,8 +309,10 @@ class DevicePool(Guarded):
     # The rest runs under the lock.
 
     def _take(self, block: Block, size: int, home: KnownStream | None) -> None:
+        wrapper = self.supply.wrapper
         try:
-            self.fill(block, self.supply.take(size, home), home)
+            region = self.supply.take(size, home) if wrapper is None else wrapper.take(size, False)
+            self.fill(block, region, home)
         except MemoryError:
             return
         self.submit((block,))  # By the queue, since this may be a finalizer inside another change.

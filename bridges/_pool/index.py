@@ -51,6 +51,6 @@ class RegionIndex:
     def recount(self) -> None:
         for key, region in self.regions.items():
             region.key = key
-            region.source.taken_bytes = 0
+            region.source.taken_bytes = region.source.wrapped_bytes
         for region in self.regions.values():
             region.source.taken_bytes += region.size

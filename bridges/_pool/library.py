@@ -134,6 +134,9 @@ class Library:
         """All its arrays, if it can list them. Some may be kept where no search can reach."""
         return []
 
+    def raise_faults(self) -> None:
+        """Raise what the checking mode has found in its kernels. The GPU has been waited for."""
+
     def heap_stats(self, device: int) -> HeapStats | None:
         return None
 

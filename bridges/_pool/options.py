@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bridges._base.sizes import GIB, Size, in_bytes
 from bridges._pool.source import Source
@@ -18,6 +18,7 @@ class Options:
     hold_limit: Size | None = None
     release_after: float | None = None
     fast_launch: bool = True
+    wrap: Callable[[Any], Source] | None = None  # Makes a `Supply.wrapper` for a device's pool.
     is_resting: bool = False  # The pool is no longer installed.
 
     def hold_bytes(self, card_bytes: int, limit_bytes: int | None = None) -> int:

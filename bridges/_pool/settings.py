@@ -15,7 +15,8 @@ def configure(pool: DevicePool) -> None:
     cap = options.process_limit and in_bytes(options.process_limit, pool.card_bytes)
     had_cap = pool.supply.budget is not None
     pool.supply.budget = None if cap is None else Budget(pool.device, cap, pool.supply.sources)
-    holds = pool.source.caches or options.hold_limit is not None
+    _follow_wrap(pool)
+    holds = (pool.source.caches or options.hold_limit is not None) and options.wrap is None
     hold_bytes = options.hold_bytes(pool.card_bytes, limit) if holds else 0
     if options.stream_safe and pool.streams.has_unsafe_frees and not options.is_resting:
         pool.streams.has_unsafe_frees = False
@@ -33,6 +34,16 @@ def configure(pool: DevicePool) -> None:
         pool.trim_sources()
     if is_new_limit or had_cap or cap is not None:
         pool.announce()
+
+
+def _follow_wrap(pool: DevicePool) -> None:
+    wrap, wrapper = pool.state.options.wrap, pool.supply.wrapper
+    if wrap is not None and wrapper is None:
+        pool.drain()  # Held regions would serve again as they are.
+        pool.supply.wrapper = wrap(pool)
+    elif wrap is None and wrapper is not None:
+        pool.supply.wrapper = None
+        pool.call_held(wrapper.trim)
 
 
 def follow_terms(pool: DevicePool, terms: Terms | None = None) -> None:

@@ -7,7 +7,7 @@ cdef class Source:
     cdef readonly int device
     cdef public str name
     cdef readonly long long granularity
-    cdef public long long taken_bytes
+    cdef public long long taken_bytes, wrapped_bytes
     cdef public object terms
     cdef public bint caches, is_shared, is_quiet, located, host_visible, reusable, lost
     cdef public bint can_shrink, grows_unseen

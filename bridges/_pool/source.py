@@ -69,6 +69,7 @@ class Source:
         # The pool keeps the rest, under the device's lock.
         self.terms = Terms()
         self.taken_bytes = 0  # The size of the regions that we have, live or held.
+        self.wrapped_bytes = 0  # The part of that which a wrapper has, and no index lists.
         self.located = False  # Whether `host_visible` has been found out yet.
         self.host_visible = False  # The host is not ordered by any stream.
         self.reusable = True  # Whether a freed region may serve again without coming back here.
@@ -86,6 +87,10 @@ class Source:
 
         The GPU is done with it, except that `on_legacy` the default stream may still be using it.
         """
+
+    def add_wrapped(self, nbytes: int) -> None:
+        self.wrapped_bytes += nbytes
+        self.taken_bytes += nbytes
 
     def trim(self) -> None:
         """Give idle memory back to the card."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._base.weak import WeakSet
-from bridges._cuda import api
+from bridges._cuda import api, presence
 from bridges._pool import settings
 from bridges._pool.block import Block
 from bridges._pool.device import DevicePool
@@ -81,7 +81,7 @@ class PoolState:
     def choose_source(self) -> None:
         """Memory that the user has set up comes first, and then what a library offers."""
         with self._opening:
-            if self.is_named:
+            if self.is_named or (presence.UNDER_SANITIZER and self.name == "direct"):
                 self.kind = self.own
             else:
                 offers = [library.offer(self) for library in tuple(registry.values())]

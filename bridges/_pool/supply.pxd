@@ -11,6 +11,7 @@ cdef class Supply:
     cdef readonly Source source, standby
     cdef readonly object terms, limit, used_at_first
     cdef public object budget
+    cdef public Source wrapper
     cdef object _open_standby, _standby_used_at, _most_taken, _most_used_before
     cdef tuple _earlier
 

@@ -34,6 +34,8 @@ class Supply:
         self.terms = Terms()
         self.limit: int | None = None
         self.budget: Budget | None = None
+        # If this is set, new blocks come from it, and it calls `take` for their memory.
+        self.wrapper: Source | None = None
         # These two tell a high mark that native users set from one that our own blocks did.
         self._most_taken = self._most_used_before = 0
         self.restart_peak()
@@ -133,6 +135,8 @@ class Supply:
         return True
 
     def trim(self, spares_others_cache: bool = False) -> None:
+        if self.wrapper is not None:
+            self.wrapper.trim()
         if not (spares_others_cache and self._has_only_others_cache()):
             self.source.trim()
         if self.standby is not None:
@@ -183,7 +187,8 @@ class Supply:
         return max(self.taken_bytes(), usage.used or 0)
 
     def bytes_in_use(self) -> int:
-        return sum([source.used_bytes() for source in self.sources()]) - self._held.nbytes()
+        used = sum([source.used_bytes() for source in self.sources()]) - self._held.nbytes()
+        return used if self.wrapper is None else used - self.wrapper.usage().idle_bytes()
 
     def restart_peak(self) -> None:
         self.source.restart_peak()

@@ -18,6 +18,7 @@ def fake_loading(driver, codegen):
             kernel = SimpleNamespace(handle=handle, attributes=attributes)
             module = SimpleNamespace(initialized=True)
             function = SimpleNamespace(handle=handle, kernel=kernel, module=module)
+            function.attrs = SimpleNamespace(regs=40)
             library._cufunc_cache[device] = function
         return library._cufunc_cache[device]
 

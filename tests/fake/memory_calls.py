@@ -111,6 +111,11 @@ class MemoryCalls:
     def cuMemsetD8(self, ptr, value, nbytes, stream=0):
         ctypes.memset(int(ptr), value, nbytes)
 
+    def cuMemsetD16Async(self, ptr, value, count, stream):
+        if int(ptr) % 2:
+            raise Refusal(INVALID_VALUE)
+        ctypes.memmove(int(ptr), value.to_bytes(2, "little") * count, 2 * count)
+
     def cuMemcpy(self, dst, src, nbytes, stream=0):
         ctypes.memmove(int(dst), int(src), nbytes)
 

@@ -2,11 +2,13 @@
 
 import gc
 import random
+from types import SimpleNamespace
 
 import cupy
 import pytest
 
 import bridges
+from bridges._pool import surplus
 from bridges._pool.library import registry
 from bridges._pool.source import Usage
 from tests.fake.hardware import CARD_BYTES
@@ -89,15 +91,17 @@ def test_pytorch_gets_it_if_it_starts_while_a_short_kernel_runs():
     """)
 
 
-def test_buffers_of_all_sizes_that_come_and_go_waste_little(fake):
+def test_buffers_of_all_sizes_that_come_and_go_waste_little(fake, monkeypatch):
+    monkeypatch.setattr(surplus, "time", SimpleNamespace(monotonic=float))  # The loop is quick.
     bridges.install("cupy")
+    free_at_first = fake.cards[0].free_bytes()  # Earlier tests may have left memory for good.
     rng, live, most_live, peak = random.Random(0), [], 1000 * MIB, 0
     for _ in range(1500):
         nbytes = int(2 ** rng.uniform(10, 25.6))
         while nbytes + sum(buffer.size for buffer in live) > most_live:
             del live[rng.randrange(len(live))]
         live.append(allocate("rmm", nbytes))
-        peak = max(peak, CARD_BYTES - fake.cards[0].free_bytes())
+        peak = max(peak, free_at_first - fake.cards[0].free_bytes())
     assert peak <= 1.35 * most_live
 
 

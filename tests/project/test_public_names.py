@@ -15,9 +15,11 @@ SIGNATURES = {
         "install": (
             "(pool='auto', *, limit=<unchanged>, process_limit=<unchanged>, "
             "libraries=<unchanged>, stream_safe=<unchanged>, "
-            "hold_limit=<unchanged>, release_after=<unchanged>, fast_launch=<unchanged>)"
+            "hold_limit=<unchanged>, release_after=<unchanged>, fast_launch=<unchanged>, "
+            "check=<unchanged>)"
         ),
         "uninstall": "()",
+        "check": "()",
         "current_pool": "()",
         "trim": "(keep=0)",
         "snapshot": "(device=None)",
@@ -38,9 +40,9 @@ SIGNATURES = {
         "TorchPool": "()",
         "DriverPool": "()",
         "DirectPool": "()",
-        **dict.fromkeys(["Block", "Snapshot", "BridgesError", "OutOfMemoryError"]),
+        **dict.fromkeys(["Block", "Snapshot", "BridgesError", "CheckError", "OutOfMemoryError"]),
     },
-    "bridges.errors": dict.fromkeys(["BridgesError", "OutOfMemoryError"]),
+    "bridges.errors": dict.fromkeys(["BridgesError", "CheckError", "OutOfMemoryError"]),
     "bridges.cupy_pool": {"CupyPool": "(pool=None)", "CupyNumbaManager": "(*, context)"},
     "bridges.rmm_pool": {"RmmPool": "(resource=None)", "RmmNumbaManager": "(*, context)"},
     "bridges.torch_pool": {"TorchPool": "()"},

@@ -19,6 +19,7 @@ SECTIONS = {
     "peak": "torch",
     "programs": None,
     "cudf": "cudf",
+    "bugs": None,
 }
 
 

@@ -12,6 +12,7 @@ cdef object _device_of, _ndarray
 cdef class Launches:
     cdef readonly Arguments arguments
     cdef public ShortWay short_way
+    cdef public object checked
     cdef object _arrays
 
     @cython.locals(work=Work)

@@ -32,6 +32,7 @@ class Launches:
     def __init__(self, arrays: Arrays) -> None:
         self.arguments = Arguments(arrays.numba)
         self.short_way: ShortWay | None = None  # It is set only while `fast_launch` is on.
+        self.checked: Function | None = None  # In the checking mode, this makes each launch.
         self._arrays = arrays
 
     def for_launch(self, original: Function) -> Function:
@@ -97,6 +98,8 @@ class Launches:
     def _launch_by_numba(
         self, work: Work, stream: int, original: Function, config: Any, given: Any, passed: Any
     ) -> Any:
+        if self.checked is not None:
+            original = functools.partial(self.checked, work, stream, original)
         result = self._leave_to_numba(work, stream, original, (config, *passed), {})
         short_way = self.short_way
         if short_way is not None:

@@ -101,6 +101,10 @@ class NumbaLibrary(Library):
                 queue.clear()
         return 0
 
+    def raise_faults(self) -> None:
+        if self._replacements.checked is not None:
+            self._replacements.checked.raise_any()
+
     def heap_stats(self, device: int) -> HeapStats | None:
         return heap.read(self._numba, device)
 

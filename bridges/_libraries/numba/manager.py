@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from bridges._arrays import numbas
 from bridges._arrays.pointers import PointerMaker
-from bridges._cuda import memory
+from bridges._cuda import memory, presence
 from bridges._libraries.numba import heap
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import own
@@ -61,7 +61,7 @@ class NumbaManager:
     def memhostalloc(
         self, size: int, mapped: bool = False, portable: bool = False, wc: bool = False
     ) -> Any:
-        if mapped or wc or not 0 < size <= CACHE_BYTES // 2:
+        if mapped or wc or presence.UNDER_SANITIZER or not 0 < size <= CACHE_BYTES // 2:
             return self._base().memhostalloc(size, mapped, portable, wc)
         block = allocate_exposed(pinned.on(self._device), size, self._numba.name, None)
         context = weakref.proxy(self._context)

@@ -14,6 +14,7 @@ from bridges._arrays.numba_arrays import arrays_of
 from bridges._arrays.numbas import MLIR, NUMBA, NumbaPackage
 from bridges._base.packages import LIBRARIES
 from bridges._libraries import patches
+from bridges._libraries.numba.checked import CheckedLaunches
 from bridges._libraries.numba.constructors import Constructors
 from bridges._libraries.numba.launches import COPIES, Launches
 from bridges._libraries.numba.methods import Methods
@@ -33,8 +34,11 @@ class Replacements:
         self._contexts: Contexts | None = None
         self._launches: Launches | None = None
         self._short_way: ShortWay | None = None
+        self.checked: CheckedLaunches | None = None
         with patches.feature(library, _KEEPING):
             self._prepare_launches()
+        with patches.feature(library, "checking its launches"):
+            self.checked = CheckedLaunches(numba)
         with patches.feature(library, "faster launches"):
             self._prepare_short_way()
         with patches.feature(library, "faster slices, copies and fills"):
@@ -43,17 +47,25 @@ class Replacements:
             self._prepare_constructors()
 
     def apply(self, options: Options) -> None:
-        if self._launches is not None:
-            self._launches.arguments.is_safe = options.stream_safe
-            self._launches.short_way = self._short_way if options.fast_launch else None
+        launches, checked = self._launches, self.checked if options.wrap else None
+        if launches is not None:
+            launches.arguments.is_safe = options.stream_safe
+            launches.short_way = self._short_way if options.fast_launch and not checked else None
+            launches.checked = checked.launch if checked else None
+        if self.checked is not None:
+            self.checked.switch(checked is not None)
         for patch, replacement in self._patches:
             patch.apply(replacement)
 
     def undo(self) -> None:
         for patch, _ in self._patches:
             patch.undo()
+        if self.checked is not None:
+            self.checked.switch(False)
 
     def forget_contexts(self) -> None:
+        if self.checked is not None:
+            self.checked.forget()
         if self._contexts is not None:
             self._contexts.forget()
 

@@ -250,7 +250,8 @@ class RmmLibrary(Library):
 def _native_resource(pool: DevicePool) -> Any:
     """One through which RMM reaches the source without calling Python, within the limit."""
     get_resource = getattr(pool.source, "rmm_resource", None)
-    if pool.supply.budget is not None:  # RMM's own limit could not follow PyTorch's share.
+    # RMM's own limit could not follow PyTorch's share, and its own blocks would have no guards.
+    if pool.supply.budget is not None or pool.supply.wrapper is not None:
         return None
     if pool.limit is not None and (
         pool.usage().limit is None or pool.supply.has_memory_elsewhere()

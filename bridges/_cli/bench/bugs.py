@@ -1,0 +1,133 @@
+"""Planted bugs, and which tool finds each. As a module, it runs one bug under one set-up."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from numba import cuda
+
+import bridges
+from bridges._cli.bench import peers, published
+from bridges._reports.table import Table
+
+OURS = "check=True"
+_SANITIZED = peers.BUILT_IN, peers.CUPY_PLUGIN
+_REPORT = re.compile(r"IndexError|CheckError|it was NaN|ERROR SUMMARY: [1-9]")
+_N = 1000
+_PUT = 'extern "C" __global__ void put(float* values, long long i) { values[i] = 1; }'
+
+
+def _put(values: Any, i: Any) -> None:
+    values[i] = 1
+
+
+def _copy(out: Any, values: Any, i: Any) -> None:
+    out[0] = values[i]
+
+
+def _count(counts: Any, i: Any) -> None:
+    cuda.atomic.add(counts, i, 1)
+
+
+def _in_shared(out: Any, i: Any) -> None:
+    first, second = cuda.shared.array(8, np.float32), cuda.shared.array(8, np.float32)
+    second[i - 8] = 0
+    first[i] = 1
+    out[0] = first[0] + second[0]
+
+
+def _new(shape: Any = _N) -> Any:
+    return cuda.to_device(np.zeros(shape, np.float32))
+
+
+def _launch(function: Callable[..., None], *arguments: Any) -> None:
+    cuda.jit(function)[1, 1](*arguments)
+
+
+def _raw_put(address: int, i: int) -> None:
+    cupy.RawKernel(_PUT, "put")((1,), (1,), (np.uint64(address), np.int64(i)))
+
+
+def _raw_put_in_new(i: int) -> None:
+    neighbours = [cupy.zeros(_N, "f4") for _ in range(3)]
+    _raw_put(neighbours[1].data.ptr, i)
+    cuda.synchronize()
+
+
+def _long_fill() -> None:
+    values = cupy.zeros(_N, "f4")
+    values.data.memset(0, values.nbytes + 4)
+
+
+def _after_the_free() -> None:
+    _raw_put(cupy.zeros(_N, "f4").data.ptr, 0)
+
+
+def _unset() -> None:
+    out = _new()
+    _launch(_copy, out, cuda.device_array(_N, np.float32), 5)
+    if np.isnan(out.copy_to_host()[0]):
+        raise SystemExit("it was NaN")
+
+
+BUGS: dict[str, Callable[[], object]] = {
+    "A write one past the end": lambda: _launch(_put, _new(), _N),
+    "A read one past the end": lambda: _launch(_copy, _new(), _new(), _N),
+    "A negative index past the start": lambda: _launch(_put, _new(), -_N - 1),
+    "A write past the end of a row": lambda: _launch(_put, _new((4, 8)), (0, 8)),
+    "A write past the end of a slice": lambda: _launch(_put, _new()[:10], 10),
+    "An atomic addition past the end": lambda: _launch(_count, _new(), _N),
+    "A write past a shared array": lambda: _launch(_in_shared, _new(), 8),
+    "RawKernel writes past the end": lambda: _raw_put_in_new(_N),
+    "RawKernel writes before the start": lambda: _raw_put_in_new(-1),
+    "A fill that is too long": _long_fill,
+    "A write after the free": _after_the_free,
+    "A read of unset memory": _unset,
+}
+
+
+def measure() -> list[Table]:
+    sanitizer = shutil.which("compute-sanitizer")
+    rows = []
+    for name in [*BUGS, *["stumpy"] * bool(importlib.util.find_spec("stumpy"))]:
+        tool = "initcheck" if BUGS.get(name) is _unset else "memcheck"
+        under = [sanitizer or "", "--tool", tool]
+        others = [_cell(name, setup, under) if sanitizer else "" for setup in _SANITIZED]
+        rows.append((name, _cell(name, OURS, []), *others))
+    columns = "bug", OURS, *(f"compute-sanitizer, {setup}" for setup in _SANITIZED)
+    return [Table("Whether each bug is found, and the seconds of its whole process", columns, rows)]
+
+
+def _cell(name: str, setup: str, under: list[str]) -> str:
+    began = time.perf_counter()
+    verdict = is_found(name, setup, under)
+    return f"{verdict}, {time.perf_counter() - began:.1f}"
+
+
+def is_found(name: str, setup: str, under: list[str]) -> str:
+    """`under` is the command of a tool that runs Python."""
+    command = [*under, sys.executable, "-W", "ignore", "-m", __name__, name, setup]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return (
+        "yes" if _REPORT.search(done.stdout + done.stderr) else "crash" if done.returncode else "no"
+    )
+
+
+if __name__ == "__main__":
+    bug, setup = sys.argv[1:]
+    with peers.using(peers.PLAIN if setup == OURS else setup):
+        if setup == OURS:
+            bridges.install(check=True)
+        (BUGS.get(bug) or published.PROGRAMS[bug](importlib.import_module(bug)))()
+        cuda.synchronize()
+        bridges.check()

@@ -1,0 +1,23 @@
+"""Real kernels with planted bugs, under the checking mode and under compute-sanitizer."""
+
+import shutil
+
+import pytest
+
+from bridges._cli.bench import bugs, peers
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", bugs.BUGS)
+def test_the_checking_mode_finds_it(name):
+    assert bugs.is_found(name, bugs.OURS, []) == "yes"
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("name", "tool"),
+    [("A write one past the end", "memcheck"), ("A read of unset memory", "initcheck")],
+)
+def test_a_plain_install_hides_nothing_from_compute_sanitizer(name, tool):
+    assert bugs.is_found(name, peers.PLAIN, ["compute-sanitizer", "--tool", tool]) == "yes"
