@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from bridges._api.install import current_pool, install, snapshot, trim, uninstall
     from bridges._api.ipython import load_ipython_extension as load_ipython_extension
     from bridges._api.new_arrays import device_array, device_array_from_ptr
+    from bridges._api.pausing import pause, resume
     from bridges._api.views import to_cupy, to_numba, to_torch
     from bridges._inspect.holders import holders
     from bridges._inspect.tracking import track
@@ -50,6 +51,8 @@ __all__ = [
     "device_array_from_ptr",
     "holders",
     "install",
+    "pause",
+    "resume",
     "snapshot",
     "to_cupy",
     "to_numba",
@@ -64,6 +67,7 @@ _HOMES = {
     "_pool.block": ("Block",),
     "_api.checking": ("check",),
     "_api.new_arrays": ("device_array", "device_array_from_ptr"),
+    "_api.pausing": ("pause", "resume"),
     "_api.views": ("to_cupy", "to_numba", "to_torch"),
     "_pool.pool": ("Pool",),
     "_reports.snapshot": ("Snapshot",),

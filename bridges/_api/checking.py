@@ -9,6 +9,7 @@ import sys
 from bridges._base import sites
 from bridges._checking import faults
 from bridges._checking.guards import all_guards
+from bridges._cuda import api
 from bridges._pool.installed import installed
 from bridges._pool.library import registry
 from bridges._pool.streams import streams_of
@@ -38,7 +39,7 @@ def is_on() -> bool:
 def report(*_: object) -> bool:
     """Print what `check` would raise. Returns whether there was anything."""
     try:
-        if is_on():
+        if is_on() and not api.is_paused:
             check()
     except (CheckError, IndexError) as error:
         print(f"bridges: {type(error).__name__}: {error}", file=sys.stderr)

@@ -59,7 +59,7 @@ def run() -> list[Check]:
         ]
         with ThreadPoolExecutor() as threads:
             checks += threads.map(check_round_trip, names)
-        checks += check_libraries()
+        checks += [check_pausing(), *check_libraries()]
     return checks
 
 
@@ -165,6 +165,12 @@ def check_round_trip(pool: str) -> Check:
     arguments = ["-m", "bridges._api.round_trip", pool]
     fix = f"fix any other failure first; to see the whole error, run: python {' '.join(arguments)}"
     return _run(f"{pool} pool", arguments, fix)
+
+
+def check_pausing() -> Check:
+    """All else works without it, so a failure is only a note."""
+    found = _run("pause()", ["-m", "bridges._api.round_trip", "pause"], "")
+    return found if found.verdict == OK else found._replace(verdict=NOTE)
 
 
 def _run(what: str, arguments: list[str], fix: str) -> Check:

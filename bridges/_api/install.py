@@ -104,6 +104,7 @@ def install(
         warnings.warn(f"bridges attached nothing: {SIMULATOR}", RuntimeWarning, stacklevel=2)
         return active_pool()
     presence.check()
+    _resume_first()
     with _installing:
         names: Any = session.wanted if libraries is _UNCHANGED else libraries
         new = pool if isinstance(pool, Pool) else _choose(_pool_name(pool))
@@ -183,7 +184,14 @@ def _choose(name: str) -> Pool:
 
 def uninstall() -> None:
     """Give each library its earlier allocator back. Live arrays stay valid."""
+    _resume_first()
     session.end()
+
+
+def _resume_first() -> None:
+    """A change of pool needs the driver, and must not be halfway when it waits for room."""
+    if api.is_paused:
+        api.version()
 
 
 def current_pool() -> Pool | None:
@@ -219,7 +227,7 @@ def trim(keep: int | float | str = 0) -> int | None:
     pool cannot tell.
     """
     parse_size(keep, "keep")
-    if simulated() or not api.is_started():
+    if simulated() or api.is_paused or not api.is_started():
         return 0
     session.watch()
     borrowed.drain()

@@ -14,9 +14,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from bridges._api import checkup
+from bridges._api import checkup, pausing
 from bridges._api import install as _install
 from bridges._base.sizes import pretty
+from bridges._cuda import api
 from bridges._inspect import plot, tables
 from bridges._inspect.holders import holders
 from bridges._inspect.search import findings
@@ -52,6 +53,8 @@ def load_ipython_extension(shell: Any) -> None:
         %gpumem         every part of each card in use, and the names that hold memory
         %gpumem free    drop what the output history and stored tracebacks hold, then trim
         %gpumem doctor  check the installation, and which libraries are on the pool
+        %gpumem pause   move all that this process has on its cards to the host
+        %gpumem resume  bring it back; a time, such as 30s, limits the wait for room
         %%gpumem        run the cell, and show its peak, what it left live, and a plot
         """
         word = line.partition("#")[0].strip().lower()
@@ -59,6 +62,12 @@ def load_ipython_extension(shell: Any) -> None:
             if shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)):
                 raise usage_error("%%gpumem cannot await; use `with bridges.track()` in the cell")
             return _run_cell(shell, cell, display)
+        if cell is None and word == "pause":
+            pausing.pause()
+            return None
+        if cell is None and word.split()[:1] == ["resume"]:
+            pausing.resume(word.removeprefix("resume").strip() or None)
+            return None
         if cell is not None or word not in commands:
             raise usage_error(f"gpumem does not know {word!r}: see %gpumem?")
         return display(_Report(commands[word]()))
@@ -77,13 +86,14 @@ def load_ipython_extension(shell: Any) -> None:
 
 def _after_cell(_: object) -> None:
     """With no wait, so that a cell which leaves kernels running still returns at once."""
-    drain_all(wait=False, with_pinned=False)
+    if not api.is_paused:
+        drain_all(wait=False, with_pinned=False)
 
 
 def _overview() -> list[Table]:
     snapshots = _install.snapshots() or [_install.snapshot()]
     parts = [table for now in snapshots for table in snapshot_tables(now)]
-    return parts + tables.holders(holders())
+    return parts if api.is_paused else parts + tables.holders(holders())
 
 
 def _run_cell(shell: Any, cell: str, display: Any) -> Any:

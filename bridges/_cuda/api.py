@@ -17,6 +17,7 @@ _QUICK = "bridges._cuda.quick"
 cu: Any = None  # This is `cuda.bindings.driver`, once CUDA has started.
 quick: Any = None  # This has quicker forms of a few functions of `cu`, or else is `cu` itself.
 device_count = 0  # This is 0 until CUDA has started, and again in a forked child.
+is_paused = False  # While this is set, any use of `cu` or `quick` resumes the process.
 _started_by = 0
 
 

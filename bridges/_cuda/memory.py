@@ -52,6 +52,11 @@ def locate(ptr: int) -> Location | None:
     return Location(device, host_visible, int(start), int(start) + size, bool(ipc))
 
 
+def is_managed(ptr: int) -> bool:
+    attribute = api.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED
+    return bool(call("cuPointerGetAttributes", 1, [attribute], ptr)[0])
+
+
 def slab_around(ptr: int) -> tuple[int, int] | None:
     """The start and the size of the driver's allocation around an address, if there is one."""
     status, *found = api.cu.cuMemGetAddressRange(ptr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bridges._cuda.api import call
+from bridges.errors import StateError
 
 
 class Process(NamedTuple):
@@ -32,6 +33,21 @@ def on(device: int) -> list[Process]:
     # Unless we find ourselves, the ids are of another namespace, and would name the wrong programs.
     are_ours = os.getpid() in nbytes
     return [Process(pid, size, _program(pid) if are_ours else "") for pid, size in nbytes.items()]
+
+
+def free_bytes(device: int) -> int:
+    """Once `on` or this has been called for a device, neither calls CUDA again."""
+    import pynvml
+
+    try:
+        if (card := _card(device)) is not None:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(card).free)
+    except pynvml.NVMLError:
+        pass
+    raise StateError(
+        f"NVML does not tell how much of GPU {device} is free, which pausing needs. Check that "
+        "nvidia-smi shows the card's memory here."
+    )
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from bridges._base.packages import simulated
+from bridges._cuda import api
 from bridges._inspect import plot, tables
 from bridges._inspect.jax_arrays import NewJaxArrays
 from bridges._inspect.ledger import OnChange
@@ -165,7 +166,7 @@ class Tracker:
 
 
 def _pools() -> list[DevicePool]:
-    return installed.pool.in_use() if installed.pool else []
+    return installed.pool.in_use() if installed.pool and not api.is_paused else []
 
 
 def track() -> Tracker:

@@ -1,4 +1,4 @@
-"""Two of CUDA's own functions, which a program may call in a way that is right only without us."""
+"""CUDA's own functions for IPC and for destroying a stream, which we must hear of."""
 
 from __future__ import annotations
 
@@ -23,6 +23,19 @@ _NAMES = {
     "cupy.cuda.runtime": ("ipcGetMemHandle", "streamDestroy"),
 }
 
+_exported: set[int] = set()  # The addresses that handles were made from.
+_opened = 0  # How many handles of other processes are open.
+
+
+def has_shared_memory() -> bool:
+    """Whether memory that is still allocated may be in use by another process, or the reverse."""
+    _exported.difference_update([ptr for ptr in list(_exported) if memory.locate(ptr) is None])
+    return bool(_exported or _opened)
+
+
+def note_shared(ptr: int) -> None:
+    _exported.add(ptr)
+
 
 def watch() -> None:
     for module, names in _NAMES.items():
@@ -33,6 +46,18 @@ def _patch(names: tuple[str, str], module: ModuleType) -> None:
     for name, check in zip(names, (_check_ipc_address, _let_go_of_stream), strict=True):
         if hasattr(module, name):
             patches.wrap(module, name, functools.partial(_call_after, check))
+    for verb, step in (("Open", 1), ("Close", -1)):
+        if hasattr(module, name := names[0].replace("Get", verb)):
+            patches.wrap(module, name, functools.partial(_count_opened, step))
+
+
+def _count_opened(step: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """cuda-bindings returns a status, where CuPy raises."""
+    global _opened
+    result = original(*args, **kwargs)
+    if not (isinstance(result, tuple) and result[0]):
+        _opened = max(0, _opened + step)
+    return result
 
 
 def _call_after(
@@ -55,6 +80,7 @@ def _check_ipc_address(ptr: int) -> None:
             f"and send the offset, {ptr - where.start:,}, with it, as Numba's get_ipc_handle() "
             'does. Or use install("direct"), which gives each array a slab of its own.'
         )
+    note_shared(ptr)
 
 
 def _let_go_of_stream(handle: int) -> None:

@@ -23,6 +23,9 @@ from bridges._reports.snapshot import HeapStats, Snapshot
 
 Callback = TypeVar("Callback", bound=Callable[[int], object])
 
+# While the process is paused, this has one for each device in use, and for None the current one's.
+snapshots_at_pause: dict[int | None, Snapshot] = {}
+
 
 class Pool:
     """GPU memory that several libraries can share.
@@ -57,6 +60,8 @@ class Pool:
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         """How the pool stands on `device`, by default the current one."""
+        if (at_pause := snapshots_at_pause.get(getattr(device, "id", device))) is not None:
+            return at_pause
         pool = self._state.on(api.checked_device(device))
         return figures.with_card(snapshot_of(pool), pool)
 

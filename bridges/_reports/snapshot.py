@@ -81,6 +81,7 @@ class Snapshot:
     source: str | None = None  # Where new blocks come from. Under "auto" it may differ from `pool`.
     card: tuple[Part, ...] = ()  # These add up to what is used of the whole card.
     _is_difference: bool = False
+    _is_paused: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """The first release had no `card` and no `source`. Its pools drew only on their own."""
@@ -136,6 +137,8 @@ def snapshot_tables(now: Snapshot) -> list[Table]:
     title = f"GPU {now.device}, " + (f"{now.pool} pool" if now.pool else "no pool installed")
     if now.pool and now.source not in (now.pool, None):
         title += f", drawing on {now.source}"
+    if now._is_paused:
+        title += ", as it stood when this process paused"
     groups = grouped(now.blocks, by_line=now._is_difference)
     rows = [(_source(group), pretty(group.nbytes), f"{group.blocks:,}") for group in groups]
     if now.native_bytes:

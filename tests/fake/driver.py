@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.fake.allocators import Cache
+from tests.fake.checkpoint_calls import CheckpointCalls
 from tests.fake.graph_calls import GraphCalls
 from tests.fake.hardware import (
     CAPTURE_UNSUPPORTED,
@@ -25,7 +26,7 @@ from tests.fake.memory_calls import MemoryCalls
 from tests.fake.stream_calls import Stream, StreamCalls
 
 
-class Driver(MemoryCalls, StreamCalls, GraphCalls):
+class Driver(MemoryCalls, StreamCalls, GraphCalls, CheckpointCalls):
     def __init__(self):
         self.cards = [Space(CARD_BYTES), Space(CARD_BYTES)]
         self.host = Space(CARD_BYTES)
@@ -40,6 +41,7 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls):
         self.neighbours = {}  # The bytes of GPU 0 that each other process has, by its id.
         self.own_pid = None  # What NVML calls this process, if not by its real id.
         self.version = 13000
+        self.checkpoint_state, self.bytes_on_host = "running", None
         self.calls = Counter()
         self.misuses = []  # what the real driver would crash on, or silently get wrong
         self.failure = None  # called with each function's name; returns a status to fail with
@@ -71,12 +73,14 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls):
 
     def allocate(self, nbytes):
         self.cuInit(0)
+        self.refuse_if_locked("an allocation")
         self.refuse_if_strict()
         with self.lock:
             self.contexts.add(self.device())
             return self.cards[self.device()].allocate(nbytes)
 
     def free(self, ptr, _nbytes=None):
+        self.refuse_if_locked("a free")
         self.refuse_if_strict()
         self._wait_on_host(self.work)  # As on an H200, this waits for every stream.
         self.managed.discard(ptr)
@@ -105,6 +109,8 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls):
         def call(*args):
             self.calls[name] += 1
             status = self.failure and self.failure(name)
+            if not name.startswith("cuCheckpoint"):
+                self.refuse_if_locked(name)
             if getattr(self._thread, "is_in_callback", False):
                 self.misuses.append(f"called {name} in a stream callback")
                 status = NOT_PERMITTED

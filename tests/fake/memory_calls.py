@@ -108,6 +108,12 @@ class MemoryCalls:
     def cuIpcGetMemHandle(self, ptr):
         return self.cu.CUipcMemHandle()
 
+    def cuIpcOpenMemHandle(self, handle, flags):
+        return self.cu.CUdeviceptr(1 << 40)
+
+    def cuIpcCloseMemHandle(self, ptr):
+        pass
+
     def cuMemsetD8(self, ptr, value, nbytes, stream=0):
         ctypes.memset(int(ptr), value, nbytes)
 

@@ -3,6 +3,8 @@
 import os
 from types import SimpleNamespace
 
+from tests.fake.hardware import CARD_BYTES
+
 
 def fake_nvml(driver, nvml):
     def start():
@@ -13,10 +15,13 @@ def fake_nvml(driver, nvml):
         start()
         driver.calls["nvml"] += 1
         others = driver.neighbours if device == 0 else {}
-        own = sum(driver.cards[device].taken.values()) - sum(others.values())
-        found = {driver.own_pid or os.getpid(): own, **others}
+        found = {driver.own_pid or os.getpid(): driver.own_bytes(device), **others}
         return [SimpleNamespace(pid=pid, usedGpuMemory=nbytes) for pid, nbytes in found.items()]
 
+    def memory(device):
+        return SimpleNamespace(free=CARD_BYTES - sum(it.usedGpuMemory for it in processes(device)))
+
+    nvml.nvmlDeviceGetMemoryInfo = memory
     nvml.nvmlInit = start
     nvml.nvmlDeviceGetCount = lambda: 0  # Otherwise Dask would go on to ask much more.
     nvml.nvmlDeviceGetHandleByUUID = lambda name: int(name[-2:])

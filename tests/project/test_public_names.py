@@ -20,6 +20,8 @@ SIGNATURES = {
         ),
         "uninstall": "()",
         "check": "()",
+        "pause": "()",
+        "resume": "(timeout=None)",
         "current_pool": "()",
         "trim": "(keep=0)",
         "snapshot": "(device=None)",

@@ -20,6 +20,7 @@ SECTIONS = {
     "programs": None,
     "cudf": "cudf",
     "bugs": None,
+    "pause": None,
 }
 
 

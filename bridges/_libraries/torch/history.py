@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from bridges._base import sites
+from bridges._cuda import api
 from bridges._libraries import patches
 from bridges._libraries.torch import source
 from bridges._libraries.torch.lazy_imports import LazyImports
@@ -182,7 +183,7 @@ def stop_listening(listener: Listener) -> None:
 def read() -> None:
     """Bring every listener up to date."""
     with _lock:
-        if _history is not None and _listeners:
+        if _history is not None and _listeners and not api.is_paused:
             until = time.perf_counter()
             changes = _history.read()
             for listener in _listeners:

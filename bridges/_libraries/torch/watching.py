@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._arrays import routing
-from bridges._libraries import patches
+from bridges._libraries import patches, raw_calls
 from bridges._libraries.torch import cap
 from bridges._libraries.torch.source import Calls, TorchSource
 from bridges._pool.device import DevicePool, device_pools
@@ -38,8 +38,25 @@ def begin(library: Library, calls: Calls) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(torch._C, name):
             patches.wrap(torch._C, name, wrapper)
+    for name in ("_share_cuda_", "_new_shared_cuda"):
+        if hasattr(torch.UntypedStorage, name):
+            _note_sharing(torch.UntypedStorage, name)
     if hasattr(torch.cuda, "MemPool"):
         patches.wrap(torch.cuda.MemPool, "__init__", functools.partial(_make_pool, calls))
+
+
+def _note_sharing(storage_class: Any, name: str) -> None:
+    """The first method sends a storage to another process. The second, a static one, receives."""
+    original = getattr(storage_class, name)
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        raw_calls.note_shared((result if isinstance(result, storage_class) else args[0]).data_ptr())
+        return result
+
+    patches.Patch(storage_class, name).apply(
+        noting if name == "_share_cuda_" else staticmethod(noting)
+    )
 
 
 def _empty_cache(library: Library, original: Function, *args: Any) -> Any:

@@ -1,0 +1,185 @@
+"""`pause()` and `resume()`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from bridges._api import install
+from bridges._base import sites
+from bridges._base.packages import simulated
+from bridges._base.sizes import GIB, parse_seconds, pretty
+from bridges._cuda import api, processes
+from bridges._cuda.checkpoint import Checkpoint
+from bridges._pausing import obstacles, room
+from bridges._pausing.stillness import Stillness, is_ours
+from bridges._pool.pool import snapshots_at_pause
+from bridges._pool.streams import streams_of
+from bridges._pool.ticker import in_background
+from bridges._reports.card import NEIGHBOUR, UNKNOWN
+from bridges._reports.snapshot import Snapshot
+from bridges.errors import DriverError, StateError
+
+_FOR_A_CONTEXT = GIB  # This is a guess, for where NVML does not say which process we are.
+# A cell that has only `%gpumem` lines needs no GPU, and one that resumes may set its own timeout.
+_LEAVES_US_PAUSED = re.compile(r"\A(\s*(%gpumem\b.*|#.*)?$)*\Z|\bresume\(", re.M)
+
+
+@dataclasses.dataclass
+class _Pause:
+    seats: list[room.Seat]
+    checkpoint: Checkpoint
+    stillness: Stillness
+
+
+_changing = threading.RLock()  # This guards `_pause`.
+_pause: _Pause | None = None
+
+
+def pause() -> int:
+    """Move all that this process has on its cards to the host, and return the bytes that moved.
+
+    If that cannot succeed, this raises and the process goes on as it was. Arrays keep their values
+    and addresses. The next use of the GPU resumes, and so does `resume()`.
+    """
+    is_started = _pause is None and not simulated() and api.is_started()
+    devices = [n for n in range(api.device_count if is_started else 0) if api.has_context(n)]
+    if not devices:
+        return _say("This process has nothing on a GPU", 0)
+    obstacles.check_driver()
+    obstacles.check_work(devices)
+    for device in devices:
+        processes.free_bytes(device)  # Without NVML we could not tell when it is safe to resume.
+    install.trim()
+    for device in devices:
+        streams_of[device].waits.for_all()
+    snapshots = {device: install.snapshot(device) for device in devices}
+    obstacles.check_memory(devices, sum(map(_own_bytes, snapshots.values())))
+    nbytes = _uninterrupted(_leave, snapshots, api.current_device())
+    shell = sites.shell()
+    if shell and _before_cell not in shell.events.callbacks["pre_run_cell"]:
+        shell.events.register("pre_run_cell", _before_cell)
+    return _say(f"Paused: {pretty(nbytes)} moved to the host", nbytes)
+
+
+def resume(timeout: float | str | None = None) -> int:
+    """Bring back what `pause()` moved, and return the bytes.
+
+    It waits until the cards have room, and others' use of them has stopped growing. After `timeout`
+    seconds it raises. That, or Ctrl-C, leaves the process paused and whole.
+    """
+    seconds = None if timeout is None else timeout and parse_seconds(timeout, "timeout")
+    if _pause is None:
+        return _say("This process is not paused", 0)
+    return _resume("", None if seconds is None else float(seconds))
+
+
+def _resume(reason: str, timeout: float | None = None) -> int:
+    if (paused := _pause) is None:
+        return 0
+    watch = room.Watch(paused.seats, timeout)
+    while _pause is paused and not watch.has_room():
+        pass
+    kept = _uninterrupted(_come_back, paused)
+    if kept is None:  # Another thread was first.
+        return 0
+    kept.clear()
+    nbytes = sum(seat.nbytes for seat in paused.seats)
+    return _say(f"Resumed{reason and f', since {reason}'}: {pretty(nbytes)} moved back", nbytes)
+
+
+def _uninterrupted(step: Callable[..., Any], *args: Any) -> Any:
+    """No signal handler runs in another thread, and leaving the block waits for that thread."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():  # The second is at exit.
+        return step(*args)
+    with ThreadPoolExecutor(1, "bridges") as thread:
+        return thread.submit(step, *args).result()
+
+
+def _leave(snapshots: dict[int, Snapshot], current: int) -> int:
+    global _pause
+    with in_background, _changing:
+        if _pause is not None:
+            return 0
+        before = {device: _card(device) for device in snapshots}
+        stillness = Stillness(_resume)
+        try:
+            checkpoint = Checkpoint(_on_use)
+        except (DriverError, MemoryError) as error:
+            stillness.end()
+            remedy = "Let other threads finish their work on the GPU, and see `bridges doctor`."
+            raise obstacles.refusal(f"the driver refused ({error})", remedy) from None
+        _pause = paused = _Pause([], checkpoint, stillness)
+        for device, now in snapshots.items():
+            paused.seats.append(room.Seat(device, _own_bytes(now), before[device][0]))
+            snapshots_at_pause[device] = dataclasses.replace(now, _is_paused=True)
+        snapshots_at_pause[None] = snapshots_at_pause.get(current) or snapshots_at_pause[device]
+        for seat in paused.seats:
+            _measure(seat, before[seat.device][1])
+        return sum(seat.nbytes for seat in paused.seats)
+
+
+def _come_back(paused: _Pause) -> list[object] | None:
+    global _pause
+    with _changing:
+        if _pause is not paused:
+            return None
+        try:
+            paused.checkpoint.restore()
+        except (DriverError, MemoryError) as error:
+            raise StateError(
+                f"the driver could not resume this process ({error}). It is still paused. Save "
+                "what is on the host, and try resume() again once the card is free."
+            ) from None
+        _pause = None
+        snapshots_at_pause.clear()
+        return paused.stillness.end()
+
+
+def _card(device: int) -> tuple[int, dict[int, int]]:
+    """Its free bytes, and what each process has there."""
+    return processes.free_bytes(device), {it.pid: it.nbytes for it in processes.on(device)}
+
+
+def _own_bytes(now: Snapshot) -> int:
+    known = sum(part.nbytes for part in now.card if part._kind not in (NEIGHBOUR, UNKNOWN))
+    if os.getpid() in _card(now.device)[1]:
+        return known
+    unknown = sum(part.nbytes for part in now.card if part._kind == UNKNOWN)
+    return known + min(unknown, _FOR_A_CONTEXT)
+
+
+def _measure(seat: room.Seat, listed_before: dict[int, int]) -> None:
+    """Under whatever id NVML knew us, we are the one that has left its list."""
+    free, listed = _card(seat.device)
+    gone = [nbytes for pid, nbytes in listed_before.items() if pid not in listed]
+    if os.getpid() in listed_before:
+        seat.nbytes = listed_before[os.getpid()]
+    else:
+        seat.nbytes = max(gone) if gone else max(seat.nbytes, free - seat.free_beside)
+
+
+def _on_use() -> None:
+    """Some code of ours is about to call the driver."""
+    if is_ours(threading.current_thread()):
+        raise DriverError("this process is paused")
+    with _changing:  # The pause may still be beginning.
+        pass
+    _resume("the program needs the GPU")
+
+
+def _before_cell(cell: Any) -> None:
+    if _pause is not None and not _LEAVES_US_PAUSED.search(cell.raw_cell):
+        _resume("a cell is about to run")
+
+
+def _say(line: str, nbytes: int) -> int:
+    print(f"bridges: {line}.", file=sys.stderr)
+    return nbytes
