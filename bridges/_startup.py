@@ -79,7 +79,7 @@ def _install(needs_a_gpu: bool) -> None:
     if folder := os.environ.get(RECORDS):
         from bridges._api import recording
 
-        recording.begin(folder)
+        recording.begin(folder, is_main=needs_a_gpu)
 
 
 activation = _Activation()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
+import importlib
 import os
 import re
 import sys
@@ -27,8 +30,7 @@ from bridges._reports.snapshot import Snapshot
 from bridges.errors import DriverError, StateError
 
 _FOR_A_CONTEXT = GIB  # This is a guess, for where NVML does not say which process we are.
-# A cell that has only `%gpumem` lines needs no GPU, and one that resumes may set its own timeout.
-_LEAVES_US_PAUSED = re.compile(r"\A(\s*(%gpumem\b.*|#.*)?$)*\Z|\bresume\(", re.M)
+_RESUMES = re.compile(r"(?:\bbridges\.|(?<![\w.]))resume\(")
 
 
 @dataclasses.dataclass
@@ -61,10 +63,10 @@ def pause() -> int:
         streams_of[device].waits.for_all()
     snapshots = {device: install.snapshot(device) for device in devices}
     obstacles.check_memory(devices, sum(map(_own_bytes, snapshots.values())))
-    nbytes = _uninterrupted(_leave, snapshots, api.current_device())
     shell = sites.shell()
     if shell and _before_cell not in shell.events.callbacks["pre_run_cell"]:
         shell.events.register("pre_run_cell", _before_cell)
+    nbytes = _uninterrupted(_leave, snapshots, api.current_device())
     return _say(f"Paused: {pretty(nbytes)} moved to the host", nbytes)
 
 
@@ -81,14 +83,15 @@ def resume(timeout: float | str | None = None) -> int:
 
 
 def _resume(reason: str, timeout: float | None = None) -> int:
-    if (paused := _pause) is None:
+    with _changing:  # The pause may still be beginning.
+        paused = _pause
+    if paused is None:
         return 0
-    watch = room.Watch(paused.seats, timeout)
-    while _pause is paused and not watch.has_room():
-        pass
-    kept = _uninterrupted(_come_back, paused)
-    if kept is None:  # Another thread was first.
-        return 0
+    watch, kept = room.Watch(paused.seats, timeout), None
+    while kept is None:
+        if _pause is not paused:  # Another thread was first.
+            return 0
+        kept = watch.try_in_turn(lambda: _uninterrupted(_come_back, paused))
     kept.clear()
     nbytes = sum(seat.nbytes for seat in paused.seats)
     return _say(f"Resumed{reason and f', since {reason}'}: {pretty(nbytes)} moved back", nbytes)
@@ -109,14 +112,16 @@ def _leave(snapshots: dict[int, Snapshot], current: int) -> int:
         if _pause is not None:
             return 0
         before = {device: _card(device) for device in snapshots}
-        stillness = Stillness(_resume)
+        stillness, checkpoint = Stillness(_resume), Checkpoint(_on_use)
+        _pause = paused = _Pause([], checkpoint, stillness)
         try:
-            checkpoint = Checkpoint(_on_use)
+            checkpoint.make()
         except (DriverError, MemoryError) as error:
-            stillness.end()
+            with contextlib.suppress(StateError):  # If this fails too, `resume` can try again.
+                _come_back(paused)
             remedy = "Let other threads finish their work on the GPU, and see `bridges doctor`."
             raise obstacles.refusal(f"the driver refused ({error})", remedy) from None
-        _pause = paused = _Pause([], checkpoint, stillness)
+        stillness.watch()
         for device, now in snapshots.items():
             paused.seats.append(room.Seat(device, _own_bytes(now), before[device][0]))
             snapshots_at_pause[device] = dataclasses.replace(now, _is_paused=True)
@@ -170,14 +175,32 @@ def _on_use() -> None:
     """Some code of ours is about to call the driver."""
     if is_ours(threading.current_thread()):
         raise DriverError("this process is paused")
-    with _changing:  # The pause may still be beginning.
-        pass
     _resume("the program needs the GPU")
 
 
 def _before_cell(cell: Any) -> None:
-    if _pause is not None and not _LEAVES_US_PAUSED.search(cell.raw_cell):
-        _resume("a cell is about to run")
+    """A cell of `%gpumem` lines needs no GPU, and one that resumes may set its own timeout."""
+    lines = [line.strip() for line in cell.raw_cell.splitlines()]
+    code = "\n".join(line for line in lines if line and not line.startswith(("#", "%gpumem")))
+    if _pause is not None and code and not _RESUMES.search(code):
+        try:
+            _resume("a cell is about to run")
+        except (KeyboardInterrupt, StateError) as error:
+            sites.shell().ast_transformers.append(_Rejection(error))
+
+
+class _Rejection(ast.NodeTransformer):
+    """Keeps one cell from running. IPython would run it in spite of an error in its hook."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._cause = str(error) or "the wait was interrupted, and this process is still paused."
+
+    def visit(self, node: ast.AST) -> Any:
+        sites.shell().ast_transformers.remove(self)
+        if _pause is None:  # This is a later cell, since that one had a syntax error.
+            return node
+        rejected = importlib.import_module("IPython.core.error").InputRejected
+        raise rejected(f"this cell was not run: {self._cause}")
 
 
 def _say(line: str, nbytes: int) -> int:

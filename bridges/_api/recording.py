@@ -33,8 +33,8 @@ class Record(NamedTuple):
 class _Recording:
     """The files are made at the first allocation, so a process that makes none is in no report."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._process = folder, os.getpid()
+    def __init__(self, folder: Path, is_main: bool) -> None:
+        self._folder, self._process, self._is_main = folder, os.getpid(), is_main
         self._journal: Journal | None = None
         self._saving = threading.Lock()  # This guards the record's file, and `_has_ended`.
         self._has_ended = False
@@ -46,11 +46,11 @@ class _Recording:
         """Unlike an exit handler, this also runs in the workers that multiprocessing forks."""
         multiprocessing.util.Finalize(None, self.end, exitpriority=0)
 
-    def end(self, is_main: bool = False) -> None:
+    def end(self) -> None:
         if self._has_ended or self._process != os.getpid():
             return
         self.tracker.__exit__()  # This also reads the last tensors, which may be the first.
-        if not (self.tracker.peak_bytes or is_main):
+        if not (self.tracker.peak_bytes or self._is_main):
             self._has_ended = True
             return
         snapshots = []
@@ -97,19 +97,16 @@ class _Recording:
 _recordings: dict[int, _Recording] = {}  # The key is the id of the process.
 
 
-def begin(folder: str) -> None:
+def begin(folder: str, is_main: bool) -> None:
+    """The main process has a record even if it allocates nothing."""
+
     def begin_again() -> None:
         """A child that is forked before CUDA has started may go on to use it."""
         if not api.was_ever_started():
             for recording in _recordings.values():
                 recording.tracker._stop()
-            _recordings[os.getpid()] = _Recording(Path(folder))
+            if install.current_pool() is not None:
+                _recordings[os.getpid()] = _Recording(Path(folder), False)
 
-    _recordings[os.getpid()] = _Recording(Path(folder))
+    _recordings[os.getpid()] = _Recording(Path(folder), is_main)
     os.register_at_fork(after_in_child=begin_again)
-
-
-def end() -> None:
-    """The script has ended. Its own process has a record even if it allocated nothing."""
-    if (recording := _recordings.get(os.getpid())) is not None:
-        recording.end(is_main=True)

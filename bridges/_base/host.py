@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-# For each version of cgroups: the folder, the limit, the use, and the part of that which is cache.
-_VERSION_2 = "", "memory.max", "memory.current", "inactive_file"
-_VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+# For each version of cgroups: the folder, the limit, the use, and how its figures begin.
+_VERSION_2 = "", "memory.max", "memory.current", ""
+_VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _STACK_WORDS = 128
 
 
@@ -35,12 +35,13 @@ def _room_in_cgroups() -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        root, limit, used, cache = _VERSION_1 if controllers else _VERSION_2
+        root, limit, used, prefix = _VERSION_1 if controllers else _VERSION_2
         own = Path(path.lstrip("/"))
         for folder in [CGROUPS / root / each for each in (own, *own.parents)]:
             with contextlib.suppress(OSError, ValueError):  # It is not there, or has no limit.
                 room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                yield room + _figure(folder / "memory.stat", cache)
+                cached = f"{prefix}active_file", f"{prefix}inactive_file"
+                yield room + sum(_figure(folder / "memory.stat", name) for name in cached)
 
 
 def _figure(path: Path, name: str) -> int:
@@ -54,6 +55,15 @@ def mappings() -> list[Mapping]:
         addresses, rights, *rest = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in addresses.split("-"))
         found.append(Mapping(start, end, "x" in rights, Path("".join(rest[3:])).name))
+    return found
+
+
+def threads() -> dict[int, str]:
+    """The name of each, by the id that Linux has for it."""
+    found = {}
+    for path in PROC.glob("self/task/*/comm"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            found[int(path.parent.name)] = path.read_text(errors="replace")
     return found
 
 

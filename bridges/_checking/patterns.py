@@ -16,8 +16,8 @@ from bridges._cuda import memory
 from bridges._cuda.context import Gpu
 
 # Each pattern is a pair of bytes. This one is a NaN in floats of 2, 4 and 8 bytes, and far too
-# large for an index.
-UNSET = 0x7FFB
+# large for an index. In 8 bytes it is a signalling NaN, so arithmetic changes its bits.
+UNSET = 0x7FF5
 # This one is no NaN, since adding to a NaN may leave it as it was.
 GUARD = 0xA5A5
 _BUFFER_BYTES = 4 * MIB

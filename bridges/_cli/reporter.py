@@ -34,6 +34,7 @@ class Reporter:
         self._ended_at: dict[Path, int] = {}  # For each journal, the step after its process's end.
         self._running = (self.folder / "running").open("wb")
         fcntl.lockf(self._running, fcntl.LOCK_EX)
+        os.set_inheritable(self._running.fileno(), True)  # The script may call `exec`.
         self._done, write_end = os.pipe()
         child = os.fork()
         if not child:
@@ -82,7 +83,8 @@ class Reporter:
             parts, trace = _details(records[pid]), records[pid].trace
             if list(records) != [self._main] or records[pid].snapshots is None:
                 most = max(journal.peak_of_all(slots.values()), peaks[pid])
-                parts = [self._job(records, peaks, most), Table(f"Process {pid}:"), *parts]
+                when = ", when it last saved its lines" * (records[pid].snapshots is None)
+                parts = [self._job(records, peaks, most), Table(f"Process {pid}{when}:"), *parts]
             picture = plot.as_html(trace) if self._report and trace else ""
         print(f"\n{text.render(parts)}", file=sys.stderr, flush=True)
         if self._report:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import builtins
 import contextlib
+import importlib.machinery
 import importlib.util
-import multiprocessing
 import os
 import pkgutil
 import runpy
@@ -15,7 +17,7 @@ import types
 from pathlib import Path
 
 from bridges import _startup
-from bridges._api import checking, install, recording
+from bridges._api import checking, install
 from bridges._base.packages import LIBRARIES, plain
 from bridges._cli.reporter import Reporter
 from bridges._reports import text
@@ -49,13 +51,13 @@ def main(arguments: argparse.Namespace) -> int:
     sys.argv = list(argv)
     code = _execute(argv[0] if script is None else script.absolute())
     if os.getpid() == process:
-        with contextlib.suppress(ValueError):  # The script has closed it.
-            sys.stdout.flush()
         if checking.report() and code == 0:
             code = 1
-        recording.end()
+        atexit._run_exitfuncs()  # These wait for the workers, and save this process's record.
+        with contextlib.suppress(ValueError):  # The script has closed it.
+            sys.stdout.flush()
         reporter.finish()
-    if code is None:  # Python then runs the exit handlers, and ends by that signal.
+    if code is None:  # Python then ends by that signal.
         sys.excepthook = lambda *_: None
         raise KeyboardInterrupt
     return code
@@ -96,12 +98,13 @@ def _check_report(report: Path, script: Path | None) -> None:
 
 
 def _execute(program: Path | str) -> int | None:
-    """Run it as Python would: as `__main__` for good, and until its threads and workers have ended.
+    """Run it as Python would: as `__main__` for good, and until its threads have ended.
 
     Returns its exit code, or None if Ctrl-C has ended it.
     """
     code: int | None
     module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
     try:
         try:
             if isinstance(program, str):
@@ -110,6 +113,7 @@ def _execute(program: Path | str) -> int | None:
                 runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
             else:
                 module.__file__ = name = str(program)
+                module.__loader__ = importlib.machinery.SourceFileLoader("__main__", name)
                 exec(compile(program.read_bytes(), name, "exec", dont_inherit=True), vars(module))
             code = 0
         except (Exception, KeyboardInterrupt) as error:
@@ -121,7 +125,4 @@ def _execute(program: Path | str) -> int | None:
         if not isinstance(stop.code, int | None):
             print(stop.code, file=sys.__stderr__)
     threading._shutdown()  # type: ignore[attr-defined]  # This also ends open executors.
-    for worker in multiprocessing.active_children():
-        if not worker.daemon:
-            worker.join()
     return code

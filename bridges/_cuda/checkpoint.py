@@ -24,28 +24,31 @@ class _Gate:
 
 
 class Checkpoint:
-    """Making this moves the process off its cards. No signal handler may run in either step."""
+    """No signal handler may run in either of its two steps."""
 
     def __init__(self, on_use: Callable[[], object]) -> None:
-        self._cu, self._quick = api.cu, api.quick
-        self._is_on_host = False
+        self._cu, self._quick, self._on_use = api.cu, api.quick, on_use
+        self._is_locked = self._is_on_host = False
+
+    def make(self) -> None:
+        """If this fails, `restore` undoes what it has done."""
         arguments = self._cu.CUcheckpointLockArgs()
         arguments.timeoutMs = _LOCK_MILLISECONDS
+        api.cu, api.quick = _Gate("cu", self._on_use), _Gate("quick", self._on_use)
+        api.is_paused = True
         self._call("Lock", arguments)
-        api.cu, api.quick, api.is_paused = _Gate("cu", on_use), _Gate("quick", on_use), True
-        try:
-            self._call("Checkpoint", None)
-            self._is_on_host = True
-        except BaseException:
-            self.restore()
-            raise
+        self._is_locked = True
+        self._call("Checkpoint", None)
+        self._is_on_host = True
 
     def restore(self) -> None:
         """The caller has made sure that the cards have room."""
         if self._is_on_host:
             self._call("Restore", None)
             self._is_on_host = False
-        self._call("Unlock", None)
+        if self._is_locked:
+            self._call("Unlock", None)
+            self._is_locked = False
         api.cu, api.quick, api.is_paused = self._cu, self._quick, False
 
     def _call(self, step: str, arguments: object) -> None:

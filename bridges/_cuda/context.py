@@ -136,6 +136,11 @@ class Gpu:
         reserved = api.cu.CUgraphMem_attribute.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT
         return int(call("cuDeviceGetGraphMemAttribute", self.device, reserved))
 
+    def allow_shared_memory(self, kernel: Any, nbytes: int) -> None:
+        """If that is more than the card has, the launch will say so."""
+        most = api.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        api.cu.cuKernelSetAttribute(most, nbytes, kernel, self.device)
+
     def heap_bytes(self) -> int:
         return int(call("cuCtxGetLimit", api.cu.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE))
 

@@ -120,8 +120,8 @@ class StreamOrderedPool:
             self._set("RELEASE_THRESHOLD", _NEVER if users in (0, threshold) else users)
 
     def keep_up_to(self, nbytes: int) -> None:
-        """JAX sets the threshold to 0. This applies unless a pool of ours keeps more."""
-        if self.read("RELEASE_THRESHOLD") in (0, _for_jax.get(int(self.handle))):
+        """JAX has just set the threshold to 0. This applies unless a pool of ours keeps more."""
+        if not self.read("RELEASE_THRESHOLD"):
             _for_jax[int(self.handle)] = nbytes
             self._set("RELEASE_THRESHOLD", nbytes)
 

@@ -109,7 +109,8 @@ class Recorder(Guarded):
             earlier = 0 if self._with_earlier else reader.at_first
             with contextlib.suppress(DriverError):
                 high, last = reader.take()
-                self._resize_jax(max(0, high - earlier), self._jax_read_at)
+                since = max([self._jax_read_at, *[meter.began_at for meter in _meters]])
+                self._resize_jax(max(0, high - earlier), min(since, now))
                 self._resize_jax(max(0, last - earlier), now)
         self._jax_read_at = now
 
@@ -215,5 +216,6 @@ def _native_bytes() -> int:
     """This takes no engine's lock, since its caller holds the lock of PyTorch's history."""
     pools = installed.pool.opened() if installed.pool else []
     with contextlib.suppress(DriverError):  # After a kernel's fault, the ledger still stands.
-        return sum([pool.supply.used(pool.usage()) - pool.supply.taken_bytes() for pool in pools])
+        used = sum([pool.supply.used(pool.usage()) - pool.supply.taken_bytes() for pool in pools])
+        return max(0, used - gauge.native_bytes())
     return 0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._base.interrupts import absorb
-from bridges._cuda import graphs
+from bridges._cuda import api, graphs
 from bridges._cuda.streams import LEGACY, handle_of
 from bridges._libraries import patches
 from bridges._pool.allocate import allocate
@@ -27,42 +27,42 @@ class _Allocator:
     """Serves one of Warp's devices. Warp makes its context current around each call."""
 
     def __init__(self, pool: PoolState, device: Any) -> None:
+        api.start()
         self._pool, self._device = pool, device
         self._theirs = device.mempool_allocator
-        # For each address: what keeps its block, and the non-blocking stream that it was made on.
-        self._live: dict[int, tuple[Owner, Any]] = {}
+        self._is_tracking = getattr(device.runtime.core, "wp_alloc_tracker_is_enabled", bool)
+        self._live: dict[int, Owner] = {}
 
     def allocate(self, nbytes: int) -> int:
-        stream = self._device.stream
-        if stream.is_capturing:  # Warp makes nodes of the graph, which then owns the memory.
+        stream = handle_of(self._device.stream) or LEGACY
+        # In a capture Warp makes nodes of the graph. Its tracker sees only its own allocations.
+        if graphs.is_capturing(stream) or self._is_tracking():
             return int(self._theirs.allocate(nbytes))
         pool = self._pool.on(self._device.ordinal)
-        apart = None if stream.is_blocking else stream
-        block = allocate(pool, nbytes, "warp", pool.streams.find(handle_of(apart)))
-        self._live[block.ptr] = own(block), apart
+        home = pool.streams.find(LEGACY if pool.streams.gpu.is_blocking(stream) else stream)
+        block = allocate(pool, nbytes, "warp", home)
+        self._live[block.ptr] = own(block)
         return block.ptr
 
     def deallocate(self, ptr: int, nbytes: int) -> None:
-        if ptr not in self._live:
+        owner = self._live.pop(ptr, None)
+        if owner is None:
             self._theirs.deallocate(ptr, nbytes)
-            return
-        owner, made_on = self._live.pop(ptr)
-        block = owner.block
-        if block is not None and block._pool.is_open and not block._pool.frozen:
+        elif (block := owner.block) and block._pool.is_open and not block._pool.frozen:
             try:
-                self._order_the_free(block, made_on)
+                self._order_the_free(block)
             except BaseException as error:
                 expose(block, ANYWHERE)
                 absorb(error)
 
-    def _order_the_free(self, block: Block, made_on: Any) -> None:
+    def _order_the_free(self, block: Block) -> None:
         """Warp frees on the default stream, which comes after all its blocking streams."""
         streams, device = block._pool.streams, self._device
-        # Asking for the flags of a stream would break its capture.
-        is_plain = not device.stream.is_capturing and device.stream.is_blocking
-        for stream in filter(None, {made_on, not is_plain and device.stream, *device.captures}):
-            after_use([block], streams, streams.find(handle_of(stream)))
         with streams.gpu.working():
+            for stream in {handle_of(each) or LEGACY for each in (device.stream, *device.captures)}:
+                # Asking for the flags of a stream would break its capture.
+                if graphs.is_capturing(stream) or not streams.gpu.is_blocking(stream):
+                    after_use([block], streams, streams.find(stream))
             if graphs.is_capturing(LEGACY):
                 expose(block, ANYWHERE)
             else:
@@ -76,6 +76,8 @@ class WarpLibrary(Library):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._warp: Any = sys.modules["warp"]
+        if not hasattr(self._warp, "set_cuda_allocator"):
+            raise LookupError("it takes an allocator only from version 1.13 on")
         self._allocators: dict[int, _Allocator] = {}
         patches.wrap(self._warp.Device, "get_allocator", self._get_allocator)
         patches.wrap(self._warp, "set_mempool_access_enabled", self._set_access)

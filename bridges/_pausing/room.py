@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import fcntl
 import sys
 import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from bridges._base.sizes import MIB, pretty
-from bridges._cuda import processes
+from bridges._cuda import presence, processes
 from bridges._reports.text import printable
 from bridges.errors import StateError
 
 SECONDS_TO_SETTLE, _SECONDS_BETWEEN_LOOKS = 0.75, 0.05
 _LEAST_MARGIN, _SHARE_AS_MARGIN = 512 * MIB, 20
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass
@@ -33,43 +39,71 @@ class Watch:
     """One wait. It lasts `timeout` seconds at most."""
 
     def __init__(self, seats: list[Seat], timeout: float | None) -> None:
-        self._seats = seats
-        self._began = time.monotonic()
-        self._timeout = timeout
-        self._free = {seat.device: processes.free_bytes(seat.device) for seat in seats}
-        self._grew_at = dict.fromkeys(self._free, self._began)
-        self._said = ""
+        self._cards = [_Card(seat) for seat in seats]
+        self._began, self._timeout = time.monotonic(), timeout
+        self._has_spoken = False
 
-    def has_room(self) -> bool:
-        """If not, this naps before it answers, or raises at the timeout."""
-        obstacles = [obstacle for seat in self._seats if (obstacle := self._obstacle(seat))]
-        if not obstacles:
-            return True
-        waited, line = time.monotonic() - self._began, "; ".join(obstacles)
+    def try_in_turn(self, restore: Callable[[], Result]) -> Result | None:
+        """Call `restore` if there is room. If not, nap and return None, or raise at the timeout."""
+        with _turn() as is_ours:
+            obstacles = [obstacle for card in self._cards if (obstacle := card.obstacle())]
+            if is_ours and not obstacles:
+                return restore()
+        waited = time.monotonic() - self._began
+        line = "; ".join(obstacles) or "another process is resuming"
         if self._timeout is not None and waited >= self._timeout:
             raise StateError(
                 f"{line}. This process is still paused, and has lost nothing. Call resume() again."
             )
-        if waited > 2 * SECONDS_TO_SETTLE and not self._said:
-            self._said = line
-            print(f"bridges: waiting to resume: {line}. Ctrl-C stops the wait.", file=sys.stderr)
+        if waited > 2 * SECONDS_TO_SETTLE and not self._has_spoken:
+            self._has_spoken = True
+            print(f"bridges: waiting to resume: {line}.", file=sys.stderr)
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-        return False
+        return None
 
-    def _obstacle(self, seat: Seat) -> str:
-        device, now = seat.device, time.monotonic()
+
+class _Card:
+    """What we have seen of one card since its processes last changed."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._pids: set[int] = set()
+        self._since = time.monotonic()
+        self._looks: list[tuple[float, int]] = []  # Each is a moment, and what was then free.
+
+    def obstacle(self) -> str:
+        device, needed, now = self._seat.device, self._seat.needed(), time.monotonic()
         free, others = processes.free_bytes(device), processes.on(device)
-        if free < self._free[device]:
-            self._grew_at[device] = now
-        self._free[device] = free
-        has_grown = self._grew_at[device] > self._began
-        is_settling = (has_grown or others) and now - self._grew_at[device] < SECONDS_TO_SETTLE
-        if free >= seat.needed() and not is_settling:
-            return ""
+        if (pids := {other.pid for other in others}) != self._pids:
+            self._pids, self._since, self._looks = pids, now, []
+        self._looks = [look for look in self._looks if look[0] >= now - SECONDS_TO_SETTLE]
+        self._looks.append((now, free))
         names = [
             f"process {it.pid} {it.program}".strip() + f" has {pretty(it.nbytes)}" for it in others
         ]
         who = f" ({printable(', '.join(names))})" if names else ""
-        if free >= seat.needed():
+        if free < needed:
+            return f"GPU {device} has {pretty(free)} free, and we need {pretty(needed)}{who}"
+        if (others and now < self._since + SECONDS_TO_SETTLE) or self._has_a_new_low(now):
             return f"others' use of GPU {device} may still be growing{who}"
-        return f"GPU {device} has {pretty(free)} free, and we need {pretty(seat.needed())}{who}"
+        return ""
+
+    def _has_a_new_low(self, now: float) -> bool:
+        """A process that allocates and frees in a loop is not growing."""
+        middle = now - SECONDS_TO_SETTLE / 2
+        earlier = [free for at, free in self._looks if at < middle]
+        return min(free for _, free in self._looks) < min(earlier, default=0)
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[bool]:
+    """Two paused processes would see the same room. All users of the GPUs can lock this file."""
+    path = presence.DEVICE_FILES / "nvidiactl"
+    with path.open("rb", buffering=0) if path.exists() else contextlib.nullcontext() as file:
+        try:
+            if file is not None:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = True
+        except BlockingIOError:
+            is_ours = False
+        yield is_ours

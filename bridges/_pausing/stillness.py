@@ -38,7 +38,11 @@ class Stillness:
             for numba in numbas.imported()
             for name in ("ensure_context", "get_or_create_context")
         ]
+        # Those that wait there before the pause are waiting for something else.
+        self._idle = _threads_in_the_driver() - {each.native_id for each in threading.enumerate()}
         atexit.register(self._at_exit)
+
+    def watch(self) -> None:
         threading.Thread(target=self._watch, name="bridges: paused", daemon=True).start()
 
     def end(self) -> list[object]:
@@ -56,9 +60,9 @@ class Stillness:
 
     def _watch(self) -> None:
         """Other libraries call the driver without us, and it then makes that thread wait."""
-        waiting: set[threading.Thread] = set()
+        waiting: set[int] = set()
         while not self._ended.wait(_SECONDS_BETWEEN_LOOKS):
-            before, waiting = waiting, _threads_in_the_driver()
+            before, waiting = waiting, _threads_in_the_driver() - self._idle
             if before & waiting and not self._ended.is_set():
                 try:
                     self._resume("a library is waiting for the GPU")
@@ -78,14 +82,13 @@ class Stillness:
         libc["__cxa_atexit"](libc.fflush, None, None)
 
 
-def _threads_in_the_driver() -> set[threading.Thread]:
+def _threads_in_the_driver() -> set[int]:
+    """Libraries also call it from threads that Python does not know."""
     code = [mapping for mapping in host.mappings() if mapping.is_code]
-    return {
-        thread
-        for thread in threading.enumerate()
-        if not is_ours(thread)
-        and host.waits_in(thread.native_id or 0, code).startswith(DRIVERS_FILE)
-    }
+    ours = {thread.native_id for thread in threading.enumerate() if is_ours(thread)}
+    # The driver's own threads have such names.
+    threads = {number for number, name in host.threads().items() if not name.startswith("cuda")}
+    return {each for each in threads - ours if host.waits_in(each, code).startswith(DRIVERS_FILE)}
 
 
 def is_ours(thread: threading.Thread) -> bool:

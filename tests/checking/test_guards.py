@@ -76,7 +76,7 @@ def test_new_memory_is_nan_also_where_it_has_had_values(checking, cuda):
         assert np.isnan(cuda.device_array(333, dtype).copy_to_host()).all()
         cuda.to_device(np.ones(333, dtype))
         bridges.trim()
-    assert set(cuda.device_array(9, "i4").copy_to_host()) == {0x7FFB7FFB}
+    assert set(cuda.device_array(9, "i4").copy_to_host()) == {0x7FF57FF5}
 
 
 def test_the_figures_and_the_limit_are_as_without_it(checking):

@@ -108,6 +108,39 @@ def test_atomic_operations_rows_local_arrays_and_cupys_arrays_are_checked(cuda):
     work[1, 1](values, 3)
 
 
+def test_a_checked_kernel_has_the_constants_that_numba_compiled_in(cuda):
+    globals()["STEP"], kernels = 10, []
+    step = cuda.jit("int64()", device=True)(lambda: STEP)  # noqa: F821
+    del globals()["STEP"]
+    for n in range(3):
+
+        @cuda.jit("void(int64[::1])")
+        def put(out):
+            out[n] = n + step()  # noqa: B023
+
+        kernels.append(put)
+    out = cuda.to_device(np.zeros(3, np.int64))
+    for kernel in kernels:
+        kernel[1, 1, 0, 8](out)
+    assert out.copy_to_host().tolist() == [10, 11, 12]
+
+
+def test_a_recursive_device_function_is_checked(cuda):
+    @cuda.jit("int64(int64[::1], int64)", device=True)
+    def total(values, n):
+        return values[n] + (total(values, n - 1) if n else 0)
+
+    @cuda.jit
+    def add_up(values, n):
+        values[0] = total(values, n)
+
+    values = cuda.to_device(np.arange(4))
+    add_up[1, 1](values, 3)
+    assert values.copy_to_host()[0] == 6
+    with pytest.raises(IndexError, match="index 4"):
+        add_up[1, 1](values, 4)
+
+
 def test_a_kernel_on_disk_is_neither_used_unchecked_nor_replaced(tmp_path):
     (tmp_path / "kernels.py").write_text(
         "from numba import cuda\n@cuda.jit(cache=True)\ndef put(values, i): values[i] = 1"

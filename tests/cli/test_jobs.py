@@ -143,3 +143,30 @@ def test_a_process_limit_binds_a_workers_tensors(tmp_path):
     done = job(tmp_path, body, "--process-limit", "100 MiB")
     assert done.stdout == "one\n" and "torch.OutOfMemoryError" in done.stderr
     assert "The process_limit of 100 MiB is for each process." in done.stderr
+
+
+def test_the_end_is_pythons_own(tmp_path):
+    """Python stops a manager, and runs exit handlers, before it waits for the workers."""
+    body = """
+        import atexit
+        manager, worker = multiprocessing.Manager(), multiprocessing.Process(target=signal.pause)
+        worker.start(), atexit.register(worker.terminate)
+        __builtins__.print(type(__loader__).__name__)
+        work(3)
+    """
+    done = job(tmp_path, body)
+    assert (done.returncode, done.stdout) == (0, "SourceFileLoader\n")
+    assert "Peak: 3.0 MiB" in done.stderr
+
+
+def test_a_fork_after_uninstall_is_silent_and_an_exec_is_followed(tmp_path):
+    body = """
+        if sys.argv[1:]:
+            sys.exit(time.sleep(0.5) or work(3))
+        import bridges, cupy
+        bridges.uninstall()
+        os.waitpid(os.fork() or os._exit(0), 0)
+        os.execv(sys.executable, [sys.executable, "job.py", "again"])
+    """
+    done = job(tmp_path, body)
+    assert "Traceback" not in done.stderr and "Peak: 3.0 MiB" in done.stderr

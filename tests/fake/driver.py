@@ -174,6 +174,9 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls, CheckpointCalls):
     def cuDeviceGetGraphMemAttribute(self, device, attribute):
         return 0
 
+    def cuKernelSetAttribute(self, attribute, value, kernel, device):
+        pass
+
     def cuCtxGetLimit(self, limit):
         return 0
 

@@ -41,12 +41,14 @@ class MemoryCalls:
         self.peers[int(pool)] |= {description.location.id for description in descriptions}
 
     def cuMemPoolSetAttribute(self, pool, attribute, value):
+        self.refuse_if_strict()
         if "THRESHOLD" in attribute.name:
             self.thresholds[int(pool)] = int(value)
         if "HIGH" in attribute.name:
             self.pools[int(pool) - 1].most_used = self.pools[int(pool) - 1].used
 
     def cuMemPoolGetAttribute(self, pool, attribute):
+        self.refuse_if_strict()
         cache = self.pools[int(pool) - 1]
         if "THRESHOLD" in attribute.name:
             return self.thresholds[int(pool)]

@@ -66,3 +66,31 @@ def test_its_new_arrays_survive_with_their_lines_and_count_once(name):
         assert "kept" in leaks.report and not pools_leaks.report
         assert lower.report and not peak.report
     """)
+
+
+@pytest.mark.parametrize(
+    "then", ["pass", "torch.cuda.init(); tensor = allocate('torch', 100 * MIB)"]
+)
+def test_it_counts_once_where_the_source_is_at_first_the_drivers_pool(then):
+    script(f"""{START}
+        from bridges._base.packages import Package
+        Package.installed = lambda package: package.package != "cupy"
+        bridges.install()
+        with bridges.track() as t:
+            allocate("jax", 4)
+            {then}
+            allocate("jax", 200 * MIB)
+        assert t.peak_bytes == near(200 if {then == "pass"} else 300)
+    """)
+
+
+def test_reading_its_figures_breaks_no_capture():
+    script(f"""{START}
+        import time
+        bridges.install(process_limit="90%")
+        array, tensor = allocate("jax", MIB), allocate("torch", MIB)
+        with bridges.track(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            inside = allocate("torch", MIB)
+            fake or inside.zero_()
+            time.sleep(0.2)
+    """)

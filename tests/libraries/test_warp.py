@@ -96,6 +96,30 @@ def test_a_graph_keeps_what_is_dropped_in_its_capture_and_owns_what_is_made_ther
     """)
 
 
+@pytest.mark.fake
+def test_an_array_may_outlive_the_stream_that_it_was_made_on():
+    script(f"""{START}
+        bridges.install()
+        wp.get_device()
+        with wp.ScopedStream(wp.Stream(cuda_stream=(handle := fake.new_stream(True)))):
+            array = new(MIB)
+        fake.cuStreamDestroy(handle)
+        del array
+        bridges.trim()
+        assert not fake.misuses and not bridges.snapshot().reserved_bytes
+    """)
+
+
+@pytest.mark.fake
+def test_a_version_with_no_hook_is_left_alone():
+    script(f"""{START}
+        del wp.set_cuda_allocator
+        bridges.install()
+        array, now = new(MIB), bridges.snapshot()
+        assert not now.blocks and "1.13" in now.libraries["warp"].reason
+    """)
+
+
 @pytest.mark.gpu
 def test_values_are_right_across_streams_and_in_a_graph():
     script(f"""{START}

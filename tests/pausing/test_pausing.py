@@ -1,6 +1,8 @@
 """`pause()` and `resume()` on the fake driver, which notes each call that would hang."""
 
+import fcntl
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -31,7 +33,7 @@ pytestmark = pytest.mark.fake
 
 @pytest.fixture(autouse=True)
 def _resumed(fake, monkeypatch):
-    monkeypatch.setattr(room, "SECONDS_TO_SETTLE", 0.1)
+    monkeypatch.setattr(room, "SECONDS_TO_SETTLE", 0.2)
     yield
     fake.neighbours, fake.failure, fake.own_pid = {}, None, None
     bridges.resume()
@@ -99,7 +101,7 @@ def test_it_stays_paused_and_whole_until_there_is_room(fake, capsys, own_pid):
         fake.neighbours = {4242: others}
         with pytest.raises(RuntimeError, match="GPU 0 has .* free.*process 4242 has.*lost nothing"):
             bridges.resume(timeout=0)
-    threading.Timer(0.4, os.kill, [os.getpid(), signal.SIGINT]).start()
+    threading.Timer(0.8, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         bridges.resume()
     assert not fake.calls["cuCheckpointProcessRestore"]
@@ -112,11 +114,12 @@ def test_it_does_not_resume_beside_a_process_that_is_growing(fake, monkeypatch):
     bridges.install()
     bridges.pause()
     fake.neighbours = {4242: MIB}
+    wobble = itertools.cycle([-MIB, MIB])  # A loop that allocates and frees is not growing.
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 
     def grow_for_a_while(seconds):
         clock.now += seconds
-        fake.neighbours[4242] += MIB * (clock.now < 3)
+        fake.neighbours[4242] += MIB if clock.now < 3 else next(wobble)
 
     clock.sleep = grow_for_a_while
     monkeypatch.setattr(room, "time", clock)
@@ -124,6 +127,27 @@ def test_it_does_not_resume_beside_a_process_that_is_growing(fake, monkeypatch):
         bridges.resume(timeout=2)
     bridges.resume()
     assert 3 < clock.now < 4
+
+
+def test_it_waits_for_its_turn_while_another_process_resumes(fake, monkeypatch, tmp_path):
+    bridges.install()
+    bridges.pause()
+    monkeypatch.setattr(room.presence, "DEVICE_FILES", tmp_path)
+    with (tmp_path / "nvidiactl").open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(RuntimeError, match="another process is resuming"):
+            bridges.resume(timeout=0)
+    assert bridges.resume(timeout=0)
+
+
+def test_resume_can_finish_what_a_failed_pause_could_not_undo(fake):
+    bridges.install()
+    fake.failure = {"cuCheckpointProcessCheckpoint": 801, "cuCheckpointProcessUnlock": 999}.get
+    with pytest.raises(RuntimeError, match="NOT_SUPPORTED"):
+        bridges.pause()
+    fake.failure = None
+    allocate("cupy", MIB)
+    assert fake.checkpoint_state == "running"
 
 
 def test_a_process_that_filled_the_card_can_come_back(fake):
@@ -222,7 +246,7 @@ def test_it_refuses_what_would_pass_the_limit_of_a_cgroup(fake, monkeypatch, tmp
 def test_a_library_that_waits_in_the_driver_resumes_it_and_a_sleep_does_not():
     """A call through ctypes stands in for one that the driver holds up."""
     script("""
-        import bridges, ctypes, cupy, sys, threading, time
+        import _thread, bridges, ctypes, cupy, sys, threading, time
         from bridges._base import host
         from bridges._cuda import api
         from bridges._pausing import stillness
@@ -234,6 +258,9 @@ def test_a_library_that_waits_in_the_driver_resumes_it_and_a_sleep_does_not():
         time.sleep(0.6), threading.Event().wait(0.6)
         assert api.is_paused
         assert any(libc.sleep(1) or not api.is_paused for _ in range(60))
+        bridges.pause()
+        _thread.start_new_thread(libc.sleep, (60,))  # `threading` does not know this one.
+        assert any(time.sleep(0.1) or not api.is_paused for _ in range(600))
     """)
 
 
@@ -269,7 +296,7 @@ def test_an_exit_handler_that_needs_the_gpu_gets_it():
 
 def test_in_ipython_the_next_ordinary_cell_resumes():
     script("""
-        import sys
+        import _thread, sys, threading
         from IPython import InteractiveShell
         from bridges._cuda import api
         sys.stderr = sys.stdout
@@ -284,6 +311,10 @@ def test_in_ipython_the_next_ordinary_cell_resumes():
         fake.neighbours = {1: 2 << 30}
         for cell in ("bridges.resume(timeout=0.1)", "%gpumem resume 0.1 s"):
             assert "still paused" in str(shell.run_cell(cell).error_in_exec)
+        threading.Timer(0.3, _thread.interrupt_main).start()
+        cell = "# A comment.\\n\\n" * 40 + "ran = True; trainer.resume()"
+        assert "not run" in str(shell.run_cell(cell).error_before_exec)
+        assert "ran" not in shell.user_ns
         fake.neighbours = {}
         assert not is_paused_after("%gpumem Resume")
     """)

@@ -93,6 +93,18 @@ def test_jaxs_memory_counts(name):
     """)
 
 
+def test_what_jax_has_freed_goes_back_for_a_tensor():
+    script(f"""{START}
+        import jax
+        bridges.install(process_limit="512MiB")
+        torch.cuda.init()
+        allocate("jax", 300 * MIB)
+        assert soon(lambda: not is_refused("torch", 450))
+        idle = lambda: [part for part in bridges.snapshot().card if "driver's pool" in part.name]
+        assert soon(lambda: not idle())
+    """)
+
+
 @pytest.mark.parametrize(("size", "message"), [(0, "no allocation"), (8000, "ambiguous")])
 def test_a_bad_size_is_refused(size, message):
     with pytest.raises(ValueError, match=f"process_limit.*{message}"):

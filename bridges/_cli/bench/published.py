@@ -1,7 +1,8 @@
-"""Two published programs that launch Numba kernels. This script times one, and never installs.
+"""Published programs that launch Numba kernels. This script times one, and never installs.
 
-They are STUMPY's matrix profile (by Sean Law and others) and pysdtw's soft dynamic time warping
-(by Antoine Loriette), each called as its documentation shows.
+They are STUMPY's matrix profile (by Sean Law and others), pysdtw's soft dynamic time warping (by
+Antoine Loriette), warprnnt_numba's transducer loss (by Somshubra Majumdar) and diffct's projector
+(by Yipeng Sun), each called as its documentation shows.
 """
 
 from __future__ import annotations
@@ -42,7 +43,44 @@ def _soft_dtw(pysdtw: Any) -> Callable[[], Any]:
     return fit
 
 
-PROGRAMS = {"stumpy": _matrix_profile, "pysdtw": _soft_dtw}
+def _transducer_loss(warprnnt: Any) -> Callable[[], Any]:
+    torch, rng = importlib.import_module("torch"), np.random.default_rng(0)
+    loss = warprnnt.RNNTLossNumba(blank=0, reduction="sum")
+    start = torch.from_numpy(rng.random((4, 32, 9, 32), "f4")).cuda()
+    labels = torch.from_numpy(rng.integers(1, 32, (4, 8), "i4")).cuda()
+    lengths = [torch.full((4,), count, dtype=torch.int32, device="cuda") for count in (32, 8)]
+
+    def fit() -> Any:
+        x = start.clone().requires_grad_()
+        optimizer = torch.optim.SGD([x], lr=0.01)
+        for _ in range(100):
+            optimizer.zero_grad()
+            loss(x, labels, *lengths).backward()
+            optimizer.step()
+        return x.detach().cpu().numpy()
+
+    return fit
+
+
+def _projections(diffct: Any) -> Callable[[], Any]:
+    """Its back-projection adds atomically, so that would never give the same bits twice."""
+    torch = importlib.import_module("torch")
+    path = diffct.spiral_trajectory_3d(
+        8, sid=80.0, sdd=128.0, z_range=10.0, n_turns=1.0, device="cpu"
+    )
+    scan = diffct.Projector(
+        path, volume_shape=(32, 32, 32), detector_shape=(48, 32), detector_spacing=0.8
+    )
+    volumes = torch.from_numpy(np.random.default_rng(0).random((200, 32, 32, 32), "f4")).cuda()
+    return lambda: torch.stack([scan.project(each) for each in volumes]).sum(0).cpu().numpy()
+
+
+PROGRAMS = {
+    "stumpy": _matrix_profile,
+    "pysdtw": _soft_dtw,
+    "warprnnt_numba": _transducer_loss,
+    "diffct": _projections,
+}
 
 
 def _measure(name: str) -> dict[str, Any]:

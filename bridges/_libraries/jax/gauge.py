@@ -7,9 +7,11 @@ every few milliseconds. A high mark gives the spikes that came between two readi
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
+from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._pool.ticker import Ticker
 
@@ -17,25 +19,36 @@ _SECONDS_BETWEEN_READINGS = 0.005
 
 
 class Meter:
-    """One device. With `drivers`, JAX allocates there, and we may reset that pool's high mark."""
+    """One device. If we `may_reset` the high mark of the driver's pool, JAX allocates there.
 
-    def __init__(self, device: Any, drivers: StreamOrderedPool | None) -> None:
-        self._device, self._drivers = device, drivers
+    If JAX `is_native`, its bytes also count in the figures of the pool's source.
+    """
+
+    def __init__(self, device: Any, may_reset: bool, is_native: bool) -> None:
+        self._device, self._may_reset, self.is_native = device, may_reset, is_native
+        self._drivers: StreamOrderedPool | None = None
         self._in_drivers = -1
-        self._used, self._peak = self._figures()
+        self.began_at = time.perf_counter()
+        self.used, self._peak = self._figures()
 
     def read(self) -> tuple[int, int]:
         """The most that was in use since the last reading, and what is in use now."""
-        before, peak_before, drivers = self._used, self._peak, self._drivers
-        if drivers is None:  # JAX's own mark cannot be reset, so it shows only a new record.
-            self._used, self._peak = self._figures()
-            return max(before, self._used, self._peak * (self._peak > peak_before)), self._used
-        high, now = drivers.read("USED_MEM_HIGH"), drivers.read("USED_MEM_CURRENT")
-        if high > now:
-            drivers.restart_peak()
+        before, peak_before = self.used, self._peak
+        if not self._may_reset:  # JAX's own mark cannot be reset, so it shows only a new record.
+            self.used, self._peak = self._figures()
+            return max(before, self.used, self._peak * (self._peak > peak_before)), self.used
+        high, now = self._read_the_drivers_pool(self._device.local_hardware_id)
         if now != self._in_drivers:  # JAX's figures are slow to read, but leave other code out.
-            self._in_drivers, self._used = now, self._figures()[0]
-        return self._used + max(0, high - now), self._used
+            self._in_drivers, self.used = now, self._figures()[0]
+        return self.used + max(0, high - now), self.used
+
+    def _read_the_drivers_pool(self, number: int) -> tuple[int, int]:
+        with gpus[number].working():  # These calls would break another thread's strict capture.
+            pool = self._drivers = self._drivers or StreamOrderedPool(number, default=True)
+            high, now = pool.read("USED_MEM_HIGH"), pool.read("USED_MEM_CURRENT")
+            if high > now:
+                pool.restart_peak()
+        return high, now
 
     def _figures(self) -> tuple[int, int]:
         figures = self._device.memory_stats() or {}
@@ -63,7 +76,7 @@ class Reader:
         _tick_if_needed()
 
 
-meters: list[Meter] = []  # There are none while JAX is not to be counted apart.
+meters: list[Meter] = []  # There are none until JAX has started under a pool.
 _readers: list[Reader] = []
 _tickers: list[Ticker] = []
 
@@ -71,6 +84,11 @@ _tickers: list[Ticker] = []
 def use(new: list[Meter]) -> None:
     meters[:] = new
     _tick_if_needed()
+
+
+def native_bytes() -> int:
+    """What JAX had in the pool's own source at the last reading."""
+    return sum([meter.used for meter in tuple(meters) if meter.is_native])
 
 
 def _read() -> int:

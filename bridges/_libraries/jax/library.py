@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from bridges._base.sizes import in_bytes
 from bridges._cuda import api
 from bridges._cuda.memory import STEP_BYTES, StreamOrderedPool
 from bridges._libraries import patches
@@ -41,7 +40,7 @@ class JaxLibrary(Library):
         super().__init__(name)
         # The options that its GPU backend was started with, or None if it has not started.
         self._options: dict[str, Any] | None = None
-        self._started_with_us = self._is_set_by_us = False
+        self._started_with_us = False
         self._devices: list[Any] = []
         if (backend := sys.modules["jax._src.xla_bridge"]._backends.get("cuda")) is not None:
             self._options, self._devices = _users_settings({}), backend.local_devices()
@@ -60,13 +59,16 @@ class JaxLibrary(Library):
         self.is_native = False
 
     def follow(self, pool: PoolState | None) -> None:
-        """Where it allocates natively from the pool's source, `track()` counts it there."""
-        devices = self._devices if pool is not None and not self.is_native else []
-        gauge.use([gauge.Meter(device, self._resettable_pool(device)) for device in devices])
+        devices = [] if pool is None else self._devices
+        may_reset = self._uses_the_drivers_pool() and not (self.is_native or _is_torch_async())
+        gauge.use([gauge.Meter(device, may_reset, self.is_native) for device in devices])
 
     def serve(self, pool: DevicePool) -> None:
-        if self._is_set_by_us:
-            _keep_a_fifth(pool.device, pool.state)
+        """The pool may have moved to the driver's, or away from it."""
+        was_native = self.is_native
+        self.attach(pool.state)
+        if self.is_native != was_native:
+            self.follow(pool.state)
 
     def reserved(self, device: int) -> dict[object, int]:
         if self._uses_the_drivers_pool():
@@ -134,33 +136,24 @@ class JaxLibrary(Library):
             options.update(allocator=theirs.get("allocator", _ASYNC), preallocate=False)
         backend = original(plugin_name, options, *args, **kwargs)
         self._devices = backend.local_devices()
-        self._is_set_by_us = is_ours_to_set and options["allocator"] == _ASYNC
-        if pool is not None and self._is_set_by_us:
-            self._make_up_for_no_preallocation(pool)
+        if is_ours_to_set and options["allocator"] == _ASYNC:
+            self._make_up_for_no_preallocation()
         self._options, self._started_with_us = options, pool is not None
         if pool is not None:
             self.attach(pool)
-            for device_pool in pool.opened():
+            for device_pool in pool.in_use():
                 follow_terms(device_pool)  # JAX has overwritten a setting of the driver's pool.
         self.follow(installed.pool)
         return backend
 
-    def _make_up_for_no_preallocation(self, pool: PoolState) -> None:
+    def _make_up_for_no_preallocation(self) -> None:
         """XLA takes both the driver's release threshold and its limit from what it preallocates."""
         api.start()
-        for device in self._devices:
-            _keep_a_fifth(device.local_hardware_id, pool)
+        for number in (device.local_hardware_id for device in self._devices):
+            pool = StreamOrderedPool(number, default=True)
+            pool.keep_up_to(api.card_bytes(number) // NUMBAS_SHARE)
         with patches.feature(self, "a limit in memory_stats()"):
             patches.wrap(type(self._devices[0]), "memory_stats", _with_a_limit)
-
-    def _resettable_pool(self, device: Any) -> StreamOrderedPool | None:
-        """PyTorch reads its own peak from that pool's high mark, if it allocates there too."""
-        torch = sys.modules.get("torch") if "torch" in registry else None
-        is_shared = torch and torch.version.cuda and torch.cuda.get_allocator_backend() != "native"
-        if not self._uses_the_drivers_pool() or is_shared:
-            return None
-        api.start()
-        return StreamOrderedPool(device.local_hardware_id, default=True)
 
     def _uses_the_drivers_pool(self) -> bool:
         return self._options is not None and self._options.get("allocator") == _ASYNC
@@ -172,11 +165,10 @@ class JaxLibrary(Library):
         return options.get("allocator") != "platform"
 
 
-def _keep_a_fifth(device: int, pool: PoolState) -> None:
-    """Under a `process_limit`, the card counts as being that size."""
-    card_bytes = api.card_bytes(device)
-    nbytes = min(card_bytes, in_bytes(pool.options.process_limit or card_bytes, card_bytes))
-    StreamOrderedPool(device, default=True).keep_up_to(nbytes // NUMBAS_SHARE)
+def _is_torch_async() -> bool:
+    """PyTorch then reads its own peak from the high mark of the driver's pool."""
+    torch = sys.modules.get("torch") if "torch" in registry else None
+    return bool(torch and torch.version.cuda and torch.cuda.get_allocator_backend() != "native")
 
 
 def _with_a_limit(original: Callable[..., Any], device: Any) -> Any:

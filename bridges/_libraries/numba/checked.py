@@ -9,10 +9,11 @@ from typing import Any
 from bridges._arrays.arguments import Work
 from bridges._arrays.numbas import NUMBA, NumbaPackage
 from bridges._checking import faults, guards
-from bridges._cuda import graphs
+from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import meaning_of_zero
 from bridges._libraries import patches
+from bridges._libraries.numba import frozen
 from bridges._libraries.numba.indexes import Twins
 
 
@@ -21,17 +22,21 @@ class CheckedLaunches:
         self._numba = numba
         self._twins: Twins | None = None
         self._thread = threading.local()  # Its `dispatcher` is the one that is launching.
-        self._patch: patches.Patch | None = None
-        if numba.name == NUMBA:  # numba-cuda-mlir's compiler has no checks that we could turn on.
-            self._patch = patches.Patch(numba.module("dispatcher")._Kernel, "launch")
+        self._patches: list[patches.Patch] = []
+        # numba-cuda-mlir's compiler has no checks that we could turn on.
+        self._module = numba.module("dispatcher") if numba.name == NUMBA else None
+        if self._module is not None:  # Each name that we will replace must exist.
+            patches.Patch(self._module._Kernel, "launch")
+            patches.Patch(self._module, "compile_cuda")
 
     def switch(self, is_on: bool) -> None:
-        if (patch := self._patch) is None:
-            return
-        if is_on:
-            patch.apply(lambda kernel, *args, **kw: patch.original(self._twin(kernel), *args, **kw))
-        else:
-            patch.undo()
+        while self._patches:
+            self._patches.pop().undo()
+        if is_on and self._module is not None:
+            self._patches = [
+                patches.wrap(self._module._Kernel, "launch", self._launch_twin),
+                patches.wrap(self._module, "compile_cuda", frozen.note_and_compile),
+            ]
 
     def forget(self) -> None:
         self._twins = None
@@ -47,7 +52,7 @@ class CheckedLaunches:
         dispatcher = getattr(config, "dispatcher", None) or config._dispatcher
         gpu, stream = gpus[work.device], stream or meaning_of_zero()
         with gpu.working():
-            if self._twins is None and self._patch is not None:
+            if self._twins is None and self._module is not None:
                 self._twins = Twins(self._numba)
             is_captured = graphs.is_capturing(stream)
         if not is_captured:
@@ -66,12 +71,24 @@ class CheckedLaunches:
             faults.raise_any()
         return result
 
-    def _twin(self, kernel: Any) -> Any:
+    def _launch_twin(
+        self,
+        original: Callable[..., Any],
+        kernel: Any,
+        args: Any,
+        griddim: Any,
+        blockdim: Any,
+        stream: Any = 0,
+        sharedmem: int = 0,
+    ) -> Any:
         """A kernel that is compiled for one shape of launch cannot be compiled again here."""
         dispatcher, twins = getattr(self._thread, "dispatcher", None), self._twins
-        if dispatcher is None or twins is None or kernel.launch_config_sensitive:
-            return kernel
-        return twins.of(kernel, dispatcher)
+        if dispatcher is not None and twins is not None and not kernel.launch_config_sensitive:
+            kernel = twins.of(kernel, dispatcher)
+            if sharedmem:  # The program may have raised this limit on the kernel that it knows.
+                handle = kernel._codelibrary.get_cufunc().handle
+                gpus[api.current_device()].allow_shared_memory(handle, sharedmem)
+        return original(kernel, args, griddim, blockdim, stream, sharedmem)
 
 
 def _read_guards(work: Work, stream: int, culprit: str) -> None:

@@ -19,6 +19,7 @@ from bridges._arrays.numbas import NumbaPackage
 from bridges._base import sites
 from bridges._cuda import memory
 from bridges._libraries import patches
+from bridges._libraries.numba import frozen
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid") for axis in "xyz"]
 _FIELDS = ["site", "index", "axis", "size", *_REGISTERS]  # Each has 8 bytes. Sites count from 1.
@@ -76,21 +77,15 @@ class _Compiler:
         # With more registers, a launch that fitted might not.
         options = self._options | {"max_registers": max(kernel.regs_per_thread, _FREE_REGISTERS)}
         with self._patched():
-            twin = type(kernel)(self._copy(self._function), kernel.argument_types, **options)
+            function = self._copy(self._function, kernel.argument_types)
+            twin = type(kernel)(function, kernel.argument_types, **options)
         twin.bind()
         twin.extensions = kernel.extensions
         twin._bridges_dispatchers = self._dispatchers  # Numba forgets a dispatcher that has died.
         return twin
 
-    def _copy(self, function: types.FunctionType) -> types.FunctionType:
-        twin = types.FunctionType(
-            function.__code__,
-            function.__globals__,
-            function.__name__,
-            function.__defaults__,
-            function.__closure__,
-        )
-        twin.__qualname__ = function.__qualname__
+    def _copy(self, function: types.FunctionType, arguments: object = None) -> types.FunctionType:
+        twin = frozen.copy_of(function, arguments)
         self._functions.add(twin)
         return twin
 

@@ -7,6 +7,7 @@ from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._libraries.torch.source import Calls
 from bridges._pool.budget import Budget
+from bridges._pool.library import give_back_idle_in_libraries, idle_in_libraries
 from bridges._pool.pauses import let_others_finish
 from bridges._pool.state import PoolState
 from bridges._pool.ticker import Ticker
@@ -50,3 +51,8 @@ class Cap:
 def share_out(pool: PoolState) -> None:
     for each in pool.in_use():
         each.call_held(each.supply.share_out)
+        with each.working():
+            budget = each.supply.budget
+            if budget is not None and idle_in_libraries(each.device) and budget.left() < 0:
+                if each.streams.become_idle(True):
+                    give_back_idle_in_libraries(each.device)

@@ -22,7 +22,7 @@ from bridges._libraries.torch import source
 from bridges._libraries.torch.lazy_imports import LazyImports
 from bridges._pool import bounds
 
-_SECONDS_BETWEEN_READINGS = 0.25
+_SECONDS_TO_THE_FIRST, _SECONDS_BETWEEN_READINGS = 0.005, 0.25
 _MOST_ENTRIES = 1_000_000
 
 
@@ -209,14 +209,16 @@ def _forget() -> None:
 
 
 def _read_at_intervals(stop: threading.Event) -> None:
-    seconds = _SECONDS_BETWEEN_READINGS
+    """The first readings come sooner, since a worker may be killed after one short task."""
+    seconds = _SECONDS_TO_THE_FIRST
     while not stop.wait(seconds):
         began = time.perf_counter()
         with contextlib.suppress(Exception):  # The reading at the end reports a lasting fault.
             read()
         # A history of the user's takes ever longer to read, so it is read ever less often.
         is_users = _history is not None and _history.is_users
-        seconds = max(_SECONDS_BETWEEN_READINGS, 10 * (time.perf_counter() - began) * is_users)
+        seconds = min(2 * seconds, _SECONDS_BETWEEN_READINGS)
+        seconds = max(seconds, 10 * (time.perf_counter() - began) * is_users)
 
 
 def _let_the_user_switch(original: Callable[..., Any], *args: Any) -> Any:

@@ -21,7 +21,7 @@ from bridges._libraries.torch.source import Calls, TorchSource
 from bridges._pool import release
 from bridges._pool.budget import Budget
 from bridges._pool.installed import installed
-from bridges._pool.library import Claim, Library, outside, registry, switching
+from bridges._pool.library import Claim, Library, idle_in_libraries, outside, registry, switching
 from bridges._pool.options import SourceKind
 from bridges._pool.state import PoolState
 from bridges._reports.snapshot import LibraryRecord
@@ -122,7 +122,9 @@ class TorchLibrary(Library):
         if own is None or self._cap is None:
             return
         others = sum([nbytes for store, nbytes in stores.items() if store != own])
-        if backend.current() == backend.ASYNC:  # There its fraction is on its tensors alone.
+        if backend.current() != backend.ASYNC:  # What JAX has idle goes back when it is in the way.
+            others -= idle_in_libraries(device)
+        else:  # There its fraction is on its tensors alone.
             others += sum([each.taken_bytes for each in budget.sources() if each.store() == own])
             claims = registry["jax"].claims(device) if "jax" in registry else []
             others += sum([claim.used for claim in claims if claim.store == own])

@@ -1,6 +1,7 @@
 """As much of Warp as allocates, launches and captures. The real one is tested on a GPU."""
 
 import contextlib
+from types import SimpleNamespace
 
 import tests.fake
 
@@ -15,14 +16,6 @@ class Stream:
     def __cuda_stream__(self):
         return 0, self.cuda_stream
 
-    @property
-    def is_capturing(self):
-        return self.cuda_stream in driver.captures
-
-    @property
-    def is_blocking(self):
-        return not driver.cuStreamGetFlags(self.cuda_stream)
-
 
 class _Mempool:
     def allocate(self, nbytes):
@@ -34,7 +27,7 @@ class _Mempool:
 
 class Device:
     is_cuda = is_primary = True
-    ordinal = 0
+    ordinal, runtime = 0, SimpleNamespace(core=None)
 
     def __init__(self):
         driver.cuInit(0)
