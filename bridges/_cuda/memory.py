@@ -53,8 +53,17 @@ def locate(ptr: int) -> Location | None:
 
 
 def is_managed(ptr: int) -> bool:
-    attribute = api.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED
-    return bool(call("cuPointerGetAttributes", 1, [attribute], ptr)[0])
+    return bool(_attribute_of(ptr, "IS_MANAGED"))
+
+
+def slab_id(ptr: int) -> int:
+    """This tells apart the driver's allocations that had the same address. With none, it is 0."""
+    return _attribute_of(ptr, "BUFFER_ID")
+
+
+def _attribute_of(ptr: int, name: str) -> int:
+    attribute = getattr(api.cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    return int(call("cuPointerGetAttributes", 1, [attribute], ptr)[0])
 
 
 def slab_around(ptr: int) -> tuple[int, int] | None:

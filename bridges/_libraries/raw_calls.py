@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -9,11 +10,11 @@ from typing import Any
 
 import wrapt
 
-from bridges._cuda import memory
+from bridges._cuda import api, memory
 from bridges._libraries import patches
 from bridges._pool import bounds
 from bridges._pool.streams import streams_of
-from bridges.errors import StateError
+from bridges.errors import BridgesError, StateError
 
 # For each module: its function that makes an IPC handle, and the one that destroys a stream.
 _NAMES = {
@@ -23,18 +24,20 @@ _NAMES = {
     "cupy.cuda.runtime": ("ipcGetMemHandle", "streamDestroy"),
 }
 
-_exported: set[int] = set()  # The addresses that handles were made from.
+_exported: dict[int, int] = {}  # Each address that a handle was made from, with its slab's id.
 _opened = 0  # How many handles of other processes are open.
 
 
 def has_shared_memory() -> bool:
     """Whether memory that is still allocated may be in use by another process, or the reverse."""
-    _exported.difference_update([ptr for ptr in list(_exported) if memory.locate(ptr) is None])
-    return bool(_exported or _opened)
+    return bool(_opened) or any(memory.slab_id(p) == slab for p, slab in list(_exported.items()))
 
 
 def note_shared(ptr: int) -> None:
-    _exported.add(ptr)
+    with contextlib.suppress(BridgesError):  # The caller will meet a broken driver by itself.
+        api.start()
+        if slab := memory.slab_id(ptr):
+            _exported[ptr] = slab
 
 
 def watch() -> None:

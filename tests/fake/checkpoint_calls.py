@@ -32,7 +32,7 @@ class CheckpointCalls:
             self.misuses.append("made a checkpoint of managed memory")
             raise Refusal(NOT_SUPPORTED)
         self._go("locked", "checkpointed")
-        self.bytes_on_host = self.own_bytes(0)
+        self.bytes_on_host = self.own_bytes(0) + self.own_bytes(1)
 
     def cuCheckpointProcessRestore(self, pid, arguments):
         if self.bytes_on_host + sum(self.neighbours.values()) > CARD_BYTES:

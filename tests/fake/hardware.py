@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import itertools
 import mmap
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ NOT_INITIALIZED, NO_DEVICE, NOT_FOUND = 3, 100, 500
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 1, 201, 400, 600
 NOT_PERMITTED, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 800, 900, 901
 CAPTURE_ISOLATION, CAPTURE_IMPLICIT, CAPTURED_EVENT = 905, 906, 907
+_ids = itertools.count(1)
 
 
 class Refusal(Exception):
@@ -25,7 +27,7 @@ class Space:
         self._backing = mmap.mmap(-1, addresses, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._free_bytes = nbytes
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._backing))
-        self.taken = {}
+        self.taken, self.ids = {}, {}
         self._gaps = [
             (self.start, self.start + addresses)
         ]  # Sorted, and never touching each other.
@@ -36,7 +38,7 @@ class Space:
             if end - start >= size and nbytes <= self._free_bytes:
                 self._free_bytes -= nbytes
                 self._gaps[place : place + 1] = [(start + size, end)] * (end > start + size)
-                self.taken[start] = nbytes
+                self.taken[start], self.ids[start] = nbytes, next(_ids)
                 return start
         raise MemoryError
 

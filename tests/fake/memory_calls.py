@@ -98,6 +98,7 @@ class MemoryCalls:
             "DEVICE_ORDINAL": 0 if on_host else device or 0,
             "RANGE_START_ADDR": start,
             "RANGE_SIZE": nbytes,
+            "BUFFER_ID": 0 if device is None else (*self.cards, self.host)[device].ids[start],
             "IS_LEGACY_CUDA_IPC_CAPABLE": not (managed or on_host or is_mapped),
         }
         return [values[a.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for a in attributes]

@@ -172,7 +172,7 @@ def test_every_library_has_a_record():
         for step in (bridges.trim, lambda: bridges.install("driver", libraries=[])):
             step()
             records = bridges.snapshot().libraries
-            assert len(records) == 7 and records["torch"].reason == "not imported", records
+            assert len(records) == 8 and records["torch"].reason == "not imported", records
     """)
 
 

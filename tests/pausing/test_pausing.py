@@ -54,7 +54,7 @@ def test_all_moves_and_comes_back_and_a_second_call_is_harmless(pool, fake, caps
 
 def test_idle_memory_does_not_move(fake):
     bridges.install()
-    at_first = fake.own_bytes(0)
+    at_first = fake.own_bytes(0) + fake.own_bytes(1)
     allocate("cupy", 300 * MIB), allocate("torch", 200 * MIB)
     assert bridges.pause() <= at_first + MIB
 
@@ -212,6 +212,8 @@ def test_it_refuses_memory_that_is_shared_for_as_long_as_it_is():
         with pytest.raises(RuntimeError, match="another process"):
             bridges.pause()
         del array
+        bridges.trim()
+        at_the_same_address = cuda.device_array(100)
         _, ptr = driver.cuIpcOpenMemHandle(driver.CUipcMemHandle(), 1)
         with pytest.raises(RuntimeError, match="another process"):
             bridges.pause()

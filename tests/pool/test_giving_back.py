@@ -108,7 +108,7 @@ def let_time_pass(monkeypatch):
     monkeypatch.setattr(release, "_look", lambda *a: (look(*a), looks.release()))
 
     def step():
-        with release.lock:
+        with release.in_background:
             clock.now += 0.006
             while looks.acquire(False):
                 pass
