@@ -38,25 +38,25 @@ def begin(library: Library, calls: Calls) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(torch._C, name):
             patches.wrap(torch._C, name, wrapper)
-    for name in ("_share_cuda_", "_new_shared_cuda"):
-        if hasattr(torch.UntypedStorage, name):
-            _note_sharing(torch.UntypedStorage, name)
+    storages = torch.UntypedStorage
+    if hasattr(storages, "_share_cuda_"):
+        patches.wrap(storages, "_share_cuda_", _send)
+        receive = functools.partial(_receive, storages._new_shared_cuda)
+        patches.Patch(storages, "_new_shared_cuda").apply(staticmethod(receive))
     if hasattr(torch.cuda, "MemPool"):
         patches.wrap(torch.cuda.MemPool, "__init__", functools.partial(_make_pool, calls))
 
 
-def _note_sharing(storage_class: Any, name: str) -> None:
-    """The first method sends a storage to another process. The second, a static one, receives."""
-    original = getattr(storage_class, name)
+def _send(original: Function, storage: Any) -> Any:
+    handle = original(storage)
+    raw_calls.note_shared(storage.data_ptr())
+    return handle
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        raw_calls.note_shared((result if isinstance(result, storage_class) else args[0]).data_ptr())
-        return result
 
-    patches.Patch(storage_class, name).apply(
-        noting if name == "_share_cuda_" else staticmethod(noting)
-    )
+def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
+    storage = original(*args, **kwargs)
+    raw_calls.note_shared(storage.data_ptr())
+    return storage
 
 
 def _empty_cache(library: Library, original: Function, *args: Any) -> Any:
