@@ -109,7 +109,7 @@ class Recorder(Guarded):
             earlier = 0 if self._with_earlier else reader.at_first
             with contextlib.suppress(DriverError):
                 high, last = reader.take()
-                since = max([self._jax_read_at, *[meter.began_at for meter in _meters]])
+                since = max([meter.began_at for meter in _meters] + [self._jax_read_at])
                 self._resize_jax(max(0, high - earlier), min(since, now))
                 self._resize_jax(max(0, last - earlier), now)
         self._jax_read_at = now
