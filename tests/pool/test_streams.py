@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import queue
 import random
 import threading
@@ -233,7 +234,8 @@ def test_streams_that_come_and_go_leave_nothing_behind(fake):
             array = allocate("cupy", MIB)
         fake.cuStreamDestroy(handle)
         del array
-    assert reserved() <= 64 * MIB and len(fake._streams) < streams_before + 200
+    gc.collect()  # A stream and its last fence refer to each other.
+    assert reserved() <= 64 * MIB and len(fake._streams) < streams_before + 100
 
 
 def test_a_new_stream_with_an_old_handle_does_not_inherit_the_old_ones_blocks(fake):
