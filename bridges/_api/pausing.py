@@ -167,8 +167,8 @@ def _measure(seat: room.Seat, listed_before: dict[int, int]) -> None:
     gone = [nbytes for pid, nbytes in listed_before.items() if pid not in listed]
     if os.getpid() in listed_before:
         seat.nbytes = listed_before[os.getpid()]
-    else:
-        seat.nbytes = max(gone) if gone else max(seat.nbytes, free - seat.free_beside)
+    else:  # Another may have left it too, so the largest of the figures is the safe one.
+        seat.nbytes = max(free - seat.free_beside, *(gone or [seat.nbytes]))
 
 
 def _on_use() -> None:
