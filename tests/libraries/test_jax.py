@@ -155,3 +155,15 @@ def test_a_wish_for_managed_memory_wins():
         """,
         TF_FORCE_UNIFIED_MEMORY="1",
     )
+
+
+@pytest.mark.fake
+def test_a_backend_that_jax_has_dropped_is_not_kept_alive():
+    script("""
+        import bridges, gc, jax, weakref
+        bridges.install()
+        device = weakref.ref(jax.devices().device)
+        jax._src.xla_bridge._backends.clear()
+        gc.collect()
+        assert device() is None
+    """)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
@@ -24,7 +23,14 @@ class Meter:
     If JAX `is_native`, its bytes also count in the figures of the pool's source.
     """
 
-    def __init__(self, device: Any, may_reset: bool, is_native: bool) -> None:
+    def __init__(
+        self,
+        device: int,
+        figures_of: Callable[[int], dict[str, int]],
+        may_reset: bool,
+        is_native: bool,
+    ) -> None:
+        self._figures_of = figures_of
         self._device, self._may_reset, self.is_native = device, may_reset, is_native
         self._drivers: StreamOrderedPool | None = None
         self._in_drivers = -1
@@ -37,7 +43,7 @@ class Meter:
         if not self._may_reset:  # JAX's own mark cannot be reset, so it shows only a new record.
             self.used, self._peak = self._figures()
             return max(before, self.used, self._peak * (self._peak > peak_before)), self.used
-        high, now = self._read_the_drivers_pool(self._device.local_hardware_id)
+        high, now = self._read_the_drivers_pool(self._device)
         if now != self._in_drivers:  # JAX's figures are slow to read, but leave other code out.
             self._in_drivers, self.used = now, self._figures()[0]
         return self.used + max(0, high - now), self.used
@@ -51,7 +57,7 @@ class Meter:
         return high, now
 
     def _figures(self) -> tuple[int, int]:
-        figures = self._device.memory_stats() or {}
+        figures = self._figures_of(self._device)
         return figures.get("bytes_in_use", 0), figures.get("peak_bytes_in_use", 0)
 
 

@@ -41,9 +41,10 @@ class JaxLibrary(Library):
         # The options that its GPU backend was started with, or None if it has not started.
         self._options: dict[str, Any] | None = None
         self._started_with_us = False
-        self._devices: list[Any] = []
-        if (backend := sys.modules["jax._src.xla_bridge"]._backends.get("cuda")) is not None:
-            self._options, self._devices = _users_settings({}), backend.local_devices()
+        # Only their numbers are kept, since JAX's own objects would keep its backend alive.
+        self._devices: list[int] = []
+        if (backend := _backend()) is not None:
+            self._options, self._devices = _users_settings({}), _numbers_in(backend)
         patches.wrap(sys.modules["jaxlib.xla_client"], "make_c_api_client", self._start_backend)
 
     def attach(self, pool: PoolState) -> None:
@@ -61,7 +62,7 @@ class JaxLibrary(Library):
     def follow(self, pool: PoolState | None) -> None:
         devices = [] if pool is None else self._devices
         may_reset = self._uses_the_drivers_pool() and not (self.is_native or _is_torch_async())
-        gauge.use([gauge.Meter(device, may_reset, self.is_native) for device in devices])
+        gauge.use([gauge.Meter(device, _figures, may_reset, self.is_native) for device in devices])
 
     def serve(self, pool: DevicePool) -> None:
         """The pool may have moved to the driver's, or away from it."""
@@ -100,19 +101,17 @@ class JaxLibrary(Library):
         return StreamOrderedPool(device, default=True).idle_bytes()
 
     def claims(self, device: int) -> list[Claim]:
-        devices = self._devices
-        figures = [each.memory_stats() for each in devices if each.local_hardware_id == device]
-        if not (figures and figures[0]):
+        if not (figures := _figures(device)):
             return []
-        used = figures[0]["bytes_in_use"]
+        used = figures["bytes_in_use"]
         if self._uses_the_drivers_pool():
             return [Claim(int(StreamOrderedPool(device, default=True).handle), "JAX", used)]
-        idle = figures[0].get("pool_bytes", used) - used
+        idle = figures.get("pool_bytes", used) - used
         reserve = Claim((self, "idle"), "JAX's reserve, which it keeps", idle, idle, kind=PROCESS)
         return [Claim(self, "JAX", used, used), reserve]
 
     def live_arrays(self) -> list[Any]:
-        backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
+        backend = _backend()
         return [] if backend is None else list(backend.live_arrays())
 
     def _start_backend(
@@ -135,9 +134,9 @@ class JaxLibrary(Library):
         if is_ours_to_set:
             options.update(allocator=theirs.get("allocator", _ASYNC), preallocate=False)
         backend = original(plugin_name, options, *args, **kwargs)
-        self._devices = backend.local_devices()
+        self._devices = _numbers_in(backend)
         if is_ours_to_set and options["allocator"] == _ASYNC:
-            self._make_up_for_no_preallocation()
+            self._make_up_for_no_preallocation(backend)
         self._options, self._started_with_us = options, pool is not None
         if pool is not None:
             self.attach(pool)
@@ -146,14 +145,14 @@ class JaxLibrary(Library):
         self.follow(installed.pool)
         return backend
 
-    def _make_up_for_no_preallocation(self) -> None:
+    def _make_up_for_no_preallocation(self, backend: Any) -> None:
         """XLA takes both the driver's release threshold and its limit from what it preallocates."""
         api.start()
-        for number in (device.local_hardware_id for device in self._devices):
+        for number in self._devices:
             pool = StreamOrderedPool(number, default=True)
             pool.keep_up_to(api.card_bytes(number) // NUMBAS_SHARE)
         with patches.feature(self, "a limit in memory_stats()"):
-            patches.wrap(type(self._devices[0]), "memory_stats", _with_a_limit)
+            patches.wrap(type(backend.local_devices()[0]), "memory_stats", _with_a_limit)
 
     def _uses_the_drivers_pool(self) -> bool:
         return self._options is not None and self._options.get("allocator") == _ASYNC
@@ -163,6 +162,23 @@ class JaxLibrary(Library):
         if options.get("allocator") == _ASYNC:
             return bool(options.get("preallocate", True))
         return options.get("allocator") != "platform"
+
+
+def _backend() -> Any:
+    return sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
+
+
+def _numbers_in(backend: Any) -> list[int]:
+    return [device.local_hardware_id for device in backend.local_devices()]
+
+
+def _figures(number: int) -> dict[str, int]:
+    """JAX's own figures for one device. There are none while its backend is not running."""
+    backend = _backend()
+    for device in [] if backend is None else backend.local_devices():
+        if device.local_hardware_id == number:
+            return device.memory_stats() or {}
+    return {}
 
 
 def _is_torch_async() -> bool:
