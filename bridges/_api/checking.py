@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing.util
 import sys
 
 from bridges._base import sites
+from bridges._base.endings import call_at_the_end
 from bridges._checking import faults
 from bridges._checking.guards import all_guards
 from bridges._cuda import api
@@ -53,17 +53,9 @@ def report(*_: object) -> bool:
 def begin() -> None:
     """From now on, check at the end of each cell and of the process."""
     _check_at_exit()
-    shell = sites.shell()
-    if shell and report not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", report)
+    sites.on_shell_event("post_run_cell", report)
 
 
 @functools.cache
 def _check_at_exit() -> None:
-    """Unlike an exit handler, this also runs in the workers that multiprocessing forks."""
-
-    def register(_: object) -> None:
-        multiprocessing.util.Finalize(None, report, exitpriority=1)
-
-    register(None)
-    multiprocessing.util.register_after_fork(report, register)
+    call_at_the_end(report, priority=1)

@@ -231,9 +231,8 @@ def trim(keep: int | float | str = 0) -> int | None:
         return 0
     session.watch()
     borrowed.drain()
-    in_use = [device for device in range(api.device_count) if api.has_context(device)]
     # The caches come first, since they may hold blocks of ours.
-    from_others = [recovery.empty_caches(device) for device in in_use]
+    from_others = [recovery.empty_caches(device) for device in api.devices_in_use()]
     pool = current_pool()
     returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
     for other in device_pools:

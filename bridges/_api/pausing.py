@@ -50,8 +50,7 @@ def pause() -> int:
     If that cannot succeed, this raises and the process goes on as it was. Arrays keep their values
     and addresses. The next use of the GPU resumes, and so does `resume()`.
     """
-    is_started = _pause is None and not simulated() and api.is_started()
-    devices = [n for n in range(api.device_count if is_started else 0) if api.has_context(n)]
+    devices = api.devices_in_use() if _pause is None and not simulated() else []
     if not devices:
         return _say("This process has nothing on a GPU", 0)
     obstacles.check_driver()
@@ -63,9 +62,7 @@ def pause() -> int:
         streams_of[device].waits.for_all()
     snapshots = {device: install.snapshot(device) for device in devices}
     obstacles.check_memory(devices, sum(map(_own_bytes, snapshots.values())))
-    shell = sites.shell()
-    if shell and _before_cell not in shell.events.callbacks["pre_run_cell"]:
-        shell.events.register("pre_run_cell", _before_cell)
+    sites.on_shell_event("pre_run_cell", _before_cell)
     nbytes = _uninterrupted(_leave, snapshots, api.current_device())
     return _say(f"Paused: {pretty(nbytes)} moved to the host", nbytes)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.util
+import multiprocessing
 import os
 import pickle
 import shlex
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridges._api import install
+from bridges._base.endings import call_at_the_end
 from bridges._cuda import api
 from bridges._inspect.journal import Journal
 from bridges._inspect.records import Trace
@@ -39,12 +40,8 @@ class _Recording:
         self._saving = threading.Lock()  # This guards the record's file, and `_has_ended`.
         self._has_ended = False
         self.tracker = Tracker(on_change=self._note).__enter__()
-        self._end_at_exit()
-        multiprocessing.util.register_after_fork(self, _Recording._end_at_exit)
-
-    def _end_at_exit(self) -> None:
-        """Unlike an exit handler, this also runs in the workers that multiprocessing forks."""
-        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
+        self._end = self.end  # A worker inherits the call only while this object is alive.
+        call_at_the_end(self._end, priority=0)
 
     def end(self) -> None:
         if self._has_ended or self._process != os.getpid():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -56,6 +57,13 @@ def shell() -> Any:
     """The running IPython shell, if there is one."""
     ipython = sys.modules.get("IPython")
     return ipython and ipython.get_ipython()
+
+
+def on_shell_event(event: str, callback: Callable[..., object]) -> None:
+    """Have IPython call `callback`, if it is running and does not do so already."""
+    running = shell()
+    if running and callback not in running.events.callbacks[event]:
+        running.events.register(event, callback)
 
 
 def describe(filename: str, number: int | None) -> str:

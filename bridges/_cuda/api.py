@@ -133,6 +133,11 @@ def has_context(device: int) -> bool:
     return bool(call("cuDevicePrimaryCtxGetState", device)[1])
 
 
+def devices_in_use() -> list[int]:
+    """Those that have a context. Asking does not start CUDA."""
+    return [device for device in range(device_count) if has_context(device)] if is_started() else []
+
+
 def version() -> int:
     """The newest CUDA that the driver runs, as 1000 * major + 10 * minor."""
     start()

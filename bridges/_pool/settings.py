@@ -13,7 +13,6 @@ def configure(pool: DevicePool) -> None:
     sizes = options.limit, options.process_limit, pool.library_limit
     limit = min([in_bytes(n, pool.card_bytes) for n in sizes if n is not None], default=None)
     cap = options.process_limit and in_bytes(options.process_limit, pool.card_bytes)
-    had_cap = pool.supply.budget is not None
     pool.supply.budget = None if cap is None else Budget(pool.device, cap, pool.supply.sources)
     _follow_wrap(pool)
     holds = (pool.source.caches or options.hold_limit is not None) and options.wrap is None
@@ -30,9 +29,9 @@ def configure(pool: DevicePool) -> None:
     large_bytes = min(LARGE_BYTES, pool.card_bytes // 256, (limit or pool.card_bytes) // 64)
     pool.surplus.configure(large_bytes, min(pool.card_bytes, cap or pool.card_bytes))
     follow_terms(pool, Terms(limit, options.stream_safe, large_bytes, options.is_resting))
-    if is_new_limit and limit is not None and (pool.usage().reserved or 0) > limit:
-        pool.trim_sources()
-    if is_new_limit or had_cap or cap is not None:
+    if is_new_limit:
+        if limit is not None and (pool.usage().reserved or 0) > limit:
+            pool.trim_sources()
         pool.announce()
 
 

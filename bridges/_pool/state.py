@@ -60,8 +60,7 @@ class PoolState:
 
     def in_use(self) -> list[DevicePool]:
         """The pool on each device that has a context, where any library may have allocated."""
-        devices = range(api.device_count) if api.is_started() else ()
-        return [self.on(device) for device in devices if api.has_context(device)]
+        return [self.on(device) for device in api.devices_in_use()]
 
     def forget(self, device: int) -> None:
         self._devices.pop(device, None)

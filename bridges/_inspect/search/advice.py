@@ -17,9 +17,7 @@ _JAXS_MESSAGE = re.compile(r"RESOURCE_EXHAUSTED.*out.of.memory", re.IGNORECASE |
 
 def register() -> None:
     refusal.traceback_finders.add(_in_stored_tracebacks)
-    shell = sites.shell()
-    if shell and _after_cell not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", _after_cell)
+    sites.on_shell_event("post_run_cell", _after_cell)
 
 
 def _in_stored_tracebacks() -> int:

@@ -38,9 +38,10 @@ class Cap:
             calls.set_fraction(min(users, max(0, nbytes) / api.card_bytes(device)), device)
 
     def end(self) -> None:
-        if self._ticker is not None:
-            self._ticker.stop()
-            self._ticker = None
+        if self._ticker is None:
+            return
+        self._ticker.stop()
+        self._ticker = None
         let_others_finish()  # One of them may be setting a share just now.
         while self._calls.users_fractions:
             device, users = self._calls.users_fractions.popitem()

@@ -107,22 +107,24 @@ class TorchLibrary(Library):
             self._cap.begin(pool)
 
     def reserved(self, device: int) -> dict[object, int]:
-        if self.calls is None or not self._has_started or device in source.lost_devices:
+        if self.calls is None or not self._is_counted(device):
             return {}
         if backend.current() == backend.ASYNC:
             drivers = StreamOrderedPool(device, default=True)
             return {int(drivers.handle): drivers.read("RESERVED_MEM_CURRENT")}
-        if backend.current() != "native":
-            return {}
         return {source.STORE: self.calls.reserved_and_used(device)[0]}
 
     def keep_within(self, budget: Budget) -> None:
-        device, stores = budget.device, budget.by_store()
-        own = next(iter(self.reserved(device)), None)
-        if own is None or self._cap is None:
+        if self._cap is None or not self._is_counted(budget.device):
             return
+        device, stores, is_async = (
+            budget.device,
+            budget.by_store(),
+            backend.current() == backend.ASYNC,
+        )
+        own = int(StreamOrderedPool(device, default=True).handle) if is_async else source.STORE
         others = sum([nbytes for store, nbytes in stores.items() if store != own])
-        if backend.current() != backend.ASYNC:  # What JAX has idle goes back when it is in the way.
+        if not is_async:  # What JAX has idle goes back when it is in the way.
             others -= idle_in_libraries(device)
         else:  # There its fraction is on its tensors alone.
             others += sum([each.taken_bytes for each in budget.sources() if each.store() == own])
@@ -180,6 +182,11 @@ class TorchLibrary(Library):
         figures = self._torch._C._cuda_memoryStats(device)
         used, reserved = (figures[f"{n}_bytes"]["all"]["current"] for n in ("active", "reserved"))
         return [Claim(source.STORE, name, used, reserved, "PyTorch's cache")]
+
+    def _is_counted(self, device: int) -> bool:
+        """Any other backend keeps no count."""
+        is_running = self._has_started and device not in source.lost_devices
+        return is_running and backend.current() in ("native", backend.ASYNC)
 
     def _open(self, calls: Calls, automatic: bool, device: int) -> TorchSource:
         if not self._has_started:
