@@ -6,7 +6,6 @@ import ast
 import contextlib
 import dataclasses
 import importlib
-import os
 import re
 import sys
 import threading
@@ -17,19 +16,17 @@ from typing import Any
 from bridges._api import install
 from bridges._base import sites
 from bridges._base.packages import simulated
-from bridges._base.sizes import GIB, parse_seconds, pretty
-from bridges._cuda import api, processes
+from bridges._base.sizes import parse_seconds, pretty
+from bridges._cuda import api
 from bridges._cuda.checkpoint import Checkpoint
 from bridges._pausing import obstacles, room
 from bridges._pausing.stillness import Stillness, is_ours
 from bridges._pool.pool import snapshots_at_pause
 from bridges._pool.streams import streams_of
 from bridges._pool.ticker import in_background
-from bridges._reports.card import NEIGHBOUR, UNKNOWN
 from bridges._reports.snapshot import Snapshot
 from bridges.errors import DriverError, StateError
 
-_FOR_A_CONTEXT = GIB  # This is a guess, for where NVML does not say which process we are.
 _RESUMES = re.compile(r"(?:\bbridges\.|(?<![\w.]))resume\(")
 
 
@@ -55,15 +52,14 @@ def pause() -> int:
         return _say("This process has nothing on a GPU", 0)
     obstacles.check_driver()
     obstacles.check_work(devices)
-    for device in devices:
-        processes.free_bytes(device)  # Without NVML we could not tell when it is safe to resume.
     install.trim()
     for device in devices:
         streams_of[device].waits.for_all()
     snapshots = {device: install.snapshot(device) for device in devices}
-    obstacles.check_memory(devices, sum(map(_own_bytes, snapshots.values())))
+    seats = [room.Seat(now) for now in snapshots.values()]
+    obstacles.check_memory(devices, sum(seat.nbytes for seat in seats))
     sites.on_shell_event("pre_run_cell", _before_cell)
-    nbytes = _uninterrupted(_leave, snapshots, api.current_device())
+    nbytes = _uninterrupted(_leave, seats, snapshots, api.current_device())
     return _say(f"Paused: {pretty(nbytes)} moved to the host", nbytes)
 
 
@@ -103,14 +99,13 @@ def _uninterrupted(step: Callable[..., Any], *args: Any) -> Any:
         return thread.submit(step, *args).result()
 
 
-def _leave(snapshots: dict[int, Snapshot], current: int) -> int:
+def _leave(seats: list[room.Seat], snapshots: dict[int, Snapshot], current: int) -> int:
     global _pause
     with in_background, _changing:
         if _pause is not None:
             return 0
-        before = {device: _card(device) for device in snapshots}
         stillness, checkpoint = Stillness(_resume), Checkpoint(_on_use)
-        _pause = paused = _Pause([], checkpoint, stillness)
+        _pause = paused = _Pause(seats, checkpoint, stillness)
         try:
             checkpoint.make()
         except (DriverError, MemoryError) as error:
@@ -120,12 +115,11 @@ def _leave(snapshots: dict[int, Snapshot], current: int) -> int:
             raise obstacles.refusal(f"the driver refused ({error})", remedy) from None
         stillness.watch()
         for device, now in snapshots.items():
-            paused.seats.append(room.Seat(device, _own_bytes(now), before[device][0]))
             snapshots_at_pause[device] = dataclasses.replace(now, _is_paused=True)
         snapshots_at_pause[None] = snapshots_at_pause.get(current) or snapshots_at_pause[device]
-        for seat in paused.seats:
-            _measure(seat, before[seat.device][1])
-        return sum(seat.nbytes for seat in paused.seats)
+        for seat in seats:
+            seat.measure()
+        return sum(seat.nbytes for seat in seats)
 
 
 def _come_back(paused: _Pause) -> list[object] | None:
@@ -143,29 +137,6 @@ def _come_back(paused: _Pause) -> list[object] | None:
         _pause = None
         snapshots_at_pause.clear()
         return paused.stillness.end()
-
-
-def _card(device: int) -> tuple[int, dict[int, int]]:
-    """Its free bytes, and what each process has there."""
-    return processes.free_bytes(device), {it.pid: it.nbytes for it in processes.on(device)}
-
-
-def _own_bytes(now: Snapshot) -> int:
-    known = sum(part.nbytes for part in now.card if part._kind not in (NEIGHBOUR, UNKNOWN))
-    if os.getpid() in _card(now.device)[1]:
-        return known
-    unknown = sum(part.nbytes for part in now.card if part._kind == UNKNOWN)
-    return known + min(unknown, _FOR_A_CONTEXT)
-
-
-def _measure(seat: room.Seat, listed_before: dict[int, int]) -> None:
-    """Under whatever id NVML knew us, we are the one that has left its list."""
-    free, listed = _card(seat.device)
-    gone = [nbytes for pid, nbytes in listed_before.items() if pid not in listed]
-    if os.getpid() in listed_before:
-        seat.nbytes = listed_before[os.getpid()]
-    else:  # Another may have left it too, so the largest of the figures is the safe one.
-        seat.nbytes = max(free - seat.free_beside, *(gone or [seat.nbytes]))
 
 
 def _on_use() -> None:

@@ -1,14 +1,17 @@
-"""The processes that use a card, from NVML. This is the only caller of NVML."""
+"""The processes that use a card, and the room that they leave."""
 
 from __future__ import annotations
 
 import functools
+import json
 import os
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bridges._cuda.api import call
+from bridges._cuda import api, nvml
 from bridges.errors import StateError
 
 
@@ -20,47 +23,40 @@ class Process(NamedTuple):
 
 def on(device: int) -> list[Process]:
     """Those that NVML can see, which may be none."""
-    import pynvml
+    return _named(nvml.look(_uuid_of(device))[1])
 
-    if (card := _card(device)) is None:
-        return []
+
+def room_on(device: int) -> tuple[int, list[Process]]:
+    """The free bytes, and the processes. After a first call, this works while we are paused."""
+    free, listed = look_from_outside(_uuid_of(device))
+    if free is None:
+        raise StateError(
+            f"NVML does not tell how much of GPU {device} is free, which pausing needs. Check that "
+            "nvidia-smi shows the card's memory here."
+        )
+    return free, _named(listed)
+
+
+def look_from_outside(card: str) -> Any:
+    """The driver holds up NVML too in a process that is paused, so another process asks."""
+    command = [sys.executable, "-I", "-S", nvml.__file__, card, *map(str, sys.path)]
     try:
-        found = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-        found += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
-    except pynvml.NVMLError:
-        return []
-    nbytes = {each.pid: each.usedGpuMemory for each in found if each.usedGpuMemory}
-    # Unless we find ourselves, the ids are of another namespace, and would name the wrong programs.
-    are_ours = os.getpid() in nbytes
-    return [Process(pid, size, _program(pid) if are_ours else "") for pid, size in nbytes.items()]
-
-
-def free_bytes(device: int) -> int:
-    """Once `on` or this has been called for a device, neither calls CUDA again."""
-    import pynvml
-
-    try:
-        if (card := _card(device)) is not None:
-            return int(pynvml.nvmlDeviceGetMemoryInfo(card).free)
-    except pynvml.NVMLError:
-        pass
-    raise StateError(
-        f"NVML does not tell how much of GPU {device} is free, which pausing needs. Check that "
-        "nvidia-smi shows the card's memory here."
-    )
+        return json.loads(subprocess.check_output(command, start_new_session=True))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None, []
 
 
 @functools.cache
-def _card(device: int) -> Any:
-    """NVML numbers the cards in an order of its own, so this one is found by its UUID."""
-    import pynvml
+def _uuid_of(device: int) -> str:
+    """NVML numbers the cards in an order of its own."""
+    return f"GPU-{uuid.UUID(bytes=bytes(api.call('cuDeviceGetUuid', device).bytes))}"
 
-    name = uuid.UUID(bytes=bytes(call("cuDeviceGetUuid", device).bytes))
-    try:
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{name}")
-    except pynvml.NVMLError:
-        return None
+
+def _named(listed: list[tuple[int, int]]) -> list[Process]:
+    nbytes = dict(listed)
+    # Unless we find ourselves, the ids are of another namespace, and would name the wrong programs.
+    are_ours = os.getpid() in nbytes
+    return [Process(pid, size, _program(pid) if are_ours else "") for pid, size in nbytes.items()]
 
 
 def _program(pid: int) -> str:

@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fcntl
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from bridges._base.sizes import MIB, pretty
+from bridges._base.sizes import GIB, MIB, pretty
 from bridges._cuda import presence, processes
+from bridges._reports.card import NEIGHBOUR, UNKNOWN
+from bridges._reports.snapshot import Snapshot
 from bridges._reports.text import printable
 from bridges.errors import StateError
 
 SECONDS_TO_SETTLE, _SECONDS_BETWEEN_LOOKS = 0.75, 0.05
 _LEAST_MARGIN, _SHARE_AS_MARGIN = 512 * MIB, 20
+_FOR_A_CONTEXT = GIB  # This is a guess, for where NVML does not say which process we are.
 
 Result = TypeVar("Result")
 
 
-@dataclasses.dataclass
 class Seat:
-    """What we had on one card, and what was free there beside it."""
+    """What we have on one card before a pause, and what is free there beside it."""
 
-    device: int
-    nbytes: int
-    free_beside: int
+    def __init__(self, now: Snapshot) -> None:
+        self.device = now.device
+        self.free_beside, listed = processes.room_on(now.device)
+        self._listed = {each.pid: each.nbytes for each in listed}
+        known = sum(part.nbytes for part in now.card if part._kind not in (NEIGHBOUR, UNKNOWN))
+        unknown = sum(part.nbytes for part in now.card if part._kind == UNKNOWN)
+        self.nbytes = self._listed.get(os.getpid(), known + min(unknown, _FOR_A_CONTEXT))
+
+    def measure(self) -> None:
+        """We have paused. Under whatever id NVML knew us, we are the one that has left its list."""
+        if os.getpid() not in self._listed:
+            free, listed = processes.room_on(self.device)
+            gone = [self._listed[pid] for pid in self._listed.keys() - {it.pid for it in listed}]
+            # Another may have left it too, so the largest of the figures is the safe one.
+            self.nbytes = max(free - self.free_beside, *(gone or [self.nbytes]))
 
     def needed(self) -> int:
         """A process that had nearly filled the card must still be able to come back."""
@@ -72,11 +86,12 @@ class _Card:
         self._looks: list[tuple[float, int]] = []  # Each is a moment, and what was then free.
 
     def obstacle(self) -> str:
-        device, needed, now = self._seat.device, self._seat.needed(), time.monotonic()
-        free, others = processes.free_bytes(device), processes.on(device)
+        device, needed = self._seat.device, self._seat.needed()
+        (free, others), now = processes.room_on(device), time.monotonic()
         if (pids := {other.pid for other in others}) != self._pids:
             self._pids, self._since, self._looks = pids, now, []
-        self._looks = [look for look in self._looks if look[0] >= now - SECONDS_TO_SETTLE]
+        recent = [look for look in self._looks if look[0] >= now - SECONDS_TO_SETTLE]
+        self._looks = recent or self._looks[-1:]  # NVML may take longer than that to answer.
         self._looks.append((now, free))
         names = [
             f"process {it.pid} {it.program}".strip() + f" has {pretty(it.nbytes)}" for it in others

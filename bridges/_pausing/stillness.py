@@ -18,7 +18,7 @@ from bridges._base.leak import leak
 from bridges._inspect.search.frames import frame_locals
 from bridges._libraries import patches
 
-DRIVERS_FILE = "libcuda.so"
+DRIVERS_FILES: tuple[str, ...] = "libcuda.so", "libnvidia-ml.so"
 _SECONDS_BETWEEN_LOOKS = 0.25
 _MAY_FREE = frozenset(
     "bridges cuda cudf cuml cupy cupy_backends cupyx jax jaxlib numba numba_cuda_mlir pylibcudf "
@@ -88,7 +88,7 @@ def _threads_in_the_driver() -> set[int]:
     ours = {thread.native_id for thread in threading.enumerate() if is_ours(thread)}
     # The driver's own threads have such names.
     threads = {number for number, name in host.threads().items() if not name.startswith("cuda")}
-    return {each for each in threads - ours if host.waits_in(each, code).startswith(DRIVERS_FILE)}
+    return {each for each in threads - ours if host.waits_in(each, code).startswith(DRIVERS_FILES)}
 
 
 def is_ours(thread: threading.Thread) -> bool:

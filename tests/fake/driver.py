@@ -1,5 +1,6 @@
 """The `cu*` functions, with the arguments and results that cuda.bindings has."""
 
+import ctypes
 import functools
 import itertools
 import os
@@ -70,6 +71,10 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls, CheckpointCalls):
     def select(self, device):
         self.contexts.add(device)
         self._stack()[-1:] = [device]
+
+    def start_runtime(self):
+        """A call of CUDA's runtime gives a thread that has no context the first device's."""
+        self.select(self.device())
 
     def allocate(self, nbytes):
         self.cuInit(0)
@@ -213,6 +218,14 @@ class Driver(MemoryCalls, StreamCalls, GraphCalls, CheckpointCalls):
 
     def cuCtxGetDevice(self):
         return self._current()
+
+    def cuCtxSetCurrent(self, context):
+        self.select(int(context) - 1)
+
+    def cuGetProcAddress(self, name, version, flags):
+        """C may call the result, which does nothing."""
+        self.calls[name] += 1
+        return ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value, 0
 
     def cuCtxPushCurrent(self, context):
         self._stack().append(int(context) - 1)

@@ -135,6 +135,7 @@ def fake_cupy(driver, cupy):
             self._identity = "ManagedMemory" if allocator else "Memory"
 
         def malloc(self, nbytes):
+            driver.start_runtime()
             nbytes += -nbytes % 512
             cache, shelf = self._caches[driver.device()], current_stream().ptr
             for last_resort in (gc.collect, None):
@@ -281,6 +282,7 @@ FAKES = {
     "numba.cuda.dispatcher": kernels.fake_launching,
     "numba_cuda_mlir.descriptor": kernels.fake_mlir_launcher,
     "bridges._cuda.presence": fake_device_files,
+    "bridges._cuda.processes": nvml.fake_looking,
     "cupy": fake_cupy,
     "rmm": fake_rmm,
     "pynvml": nvml.fake_nvml,

@@ -1,13 +1,31 @@
 """NVML's list of the processes on each card. A test adds to `driver.neighbours`."""
 
 import os
+import threading
 from types import SimpleNamespace
 
 from tests.fake.hardware import CARD_BYTES
 
+_outside = threading.local()
+
+
+def fake_looking(_, processes):
+    """Another process would not see this driver, so this thread plays its part."""
+
+    def look(card):
+        try:
+            _outside.is_so = True
+            return processes.nvml.look(card)
+        finally:
+            _outside.is_so = False
+
+    look.real, processes.look_from_outside = processes.look_from_outside, look
+
 
 def fake_nvml(driver, nvml):
     def start():
+        if not getattr(_outside, "is_so", False):
+            driver.refuse_if_locked("NVML")
         if driver.own_pid == "no NVML":
             raise nvml.NVMLError(nvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 

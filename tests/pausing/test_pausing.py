@@ -13,7 +13,7 @@ import pytest
 
 import bridges
 from bridges._base import host
-from bridges._cuda import api
+from bridges._cuda import api, processes
 from bridges._pausing import room
 from tests.fake.hardware import CARD_BYTES
 from tests.support import (
@@ -255,7 +255,7 @@ def test_a_library_that_waits_in_the_driver_resumes_it_and_a_sleep_does_not():
         sys.stderr = sys.stdout
         bridges.install()
         array, libc = cupy.ndarray(10), ctypes.CDLL(None)
-        stillness.DRIVERS_FILE = ("libffi", "_ctypes")
+        stillness.DRIVERS_FILES = ("libffi", "_ctypes")
         bridges.pause()
         time.sleep(0.6), threading.Event().wait(0.6)
         assert api.is_paused
@@ -330,3 +330,17 @@ def test_a_process_that_never_used_a_gpu_has_nothing_to_move():
 def test_a_bad_timeout_is_refused(timeout):
     with pytest.raises((TypeError, ValueError), match="timeout"):
         bridges.resume(timeout)
+
+
+def test_another_process_asks_nvml_and_one_that_fails_counts_as_no_nvml(tmp_path, monkeypatch):
+    (tmp_path / "pynvml.py").write_text("""if True:
+        import os, types
+        NVMLError, nvmlInit, nvmlDeviceGetHandleByUUID = KeyError, int, int
+        nvmlDeviceGetMemoryInfo = lambda card: types.SimpleNamespace(free=card)
+        nvmlDeviceGetGraphicsRunningProcesses = lambda card: []
+        def nvmlDeviceGetComputeRunningProcesses(card):
+            return [types.SimpleNamespace(pid=os.getppid(), usedGpuMemory=5)]
+    """)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert processes.look_from_outside.real("7") == [7, [[os.getpid(), 5]]]
+    assert processes.look_from_outside.real("no number") == (None, [])

@@ -6,12 +6,12 @@ from tests.support import script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 START = """
-        import bridges, cupy, os, pytest, subprocess, sys, torch
+        import bridges, cupy, os, pynvml, pytest, subprocess, sys, torch
         import jax.numpy as jnp
         from numba import cuda
         from bridges._cuda import api, processes
         sys.stderr = sys.stdout
-        empty_card = processes.free_bytes(api.current_device())
+        empty_card = processes.room_on(api.current_device())[0]
         bridges.install()
 """
 TRAINING = f"""{START}
@@ -36,7 +36,7 @@ TRAINING = f"""{START}
         train()
         if os.environ["PAUSE"]:
             bridges.pause()
-            assert processes.free_bytes(0) >= empty_card - (8 << 20)
+            assert processes.room_on(0)[0] >= empty_card - (8 << 20)
             fill = f"import cupy; a = cupy.empty({{empty_card * 9 // 10}}, 'u1')"
             pipes = {{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}}
             with subprocess.Popen([sys.executable, "-uc", f"{{fill}}; input(1)"], **pipes) as other:
@@ -60,13 +60,15 @@ def test_a_hundred_cycles_leak_nothing():
         array, figures = cupy.arange(1 << 20), []
         for _ in range(100):
             bridges.pause(), bridges.resume(timeout=30)
-            figures.append((processes.free_bytes(0), psutil.Process().memory_info().rss))
+            figures.append((processes.room_on(0)[0], psutil.Process().memory_info().rss))
         assert figures[-1] == pytest.approx(figures[5], abs=32 << 20)
         assert array[-1] == (1 << 20) - 1
     """)
 
 
-@pytest.mark.parametrize("use", ["tensor * 2", "array.get()", "(values + 1).block_until_ready()"])
+@pytest.mark.parametrize(
+    "use", ["tensor * 2", "array.get()", "(values + 1).block_until_ready()", "pynvml.nvmlInit()"]
+)
 def test_a_library_that_calls_the_driver_itself_does_not_hang(use):
     script(f"""{START}
         tensor, array, values = torch.ones(9, device="cuda"), cupy.ones(9), jnp.ones(9)
