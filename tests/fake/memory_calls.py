@@ -57,7 +57,9 @@ class MemoryCalls:
         return cache.most_used if "HIGH" in attribute.name else cache.used
 
     def cuMemPoolTrimTo(self, pool, keep):
-        self.pools[int(pool) - 1].trim()
+        cache = self.pools[int(pool) - 1]
+        cache.most_used = max(cache.most_used, cache.reserved)  # The real mark rises like this too.
+        cache.trim()
 
     def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
         ptr = self.pools[int(pool) - 1].take_or_trim(nbytes)

@@ -43,8 +43,8 @@ def test_with_an_allocator_of_its_own_it_counts_too():
         f"""{START}
         bridges.install()
         with bridges.track() as t:
-            allocate("jax", 200 * MIB)
-        assert t.peak_bytes == near(200)
+            allocate("jax", 256 * MIB)  # That allocator would not cut 200 MiB from its slab.
+        assert t.peak_bytes == near(256)
         """,
         XLA_PYTHON_CLIENT_ALLOCATOR="default",
     )

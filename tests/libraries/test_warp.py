@@ -124,7 +124,7 @@ def test_a_version_with_no_hook_is_left_alone():
 def test_values_are_right_across_streams_and_in_a_graph():
     script(f"""{START}
         bridges.install()
-        streams, kept = [wp.Stream() for _ in range(3)], []
+        streams, kept = [wp.Stream(wp.get_device()) for _ in range(3)], []
         for step in range(300):
             with wp.ScopedStream(streams[step % 3], sync_enter=False):
                 source = wp.full(4 * MIB, step, dtype=wp.int32)

@@ -35,18 +35,21 @@ class Meter:
         self._drivers: StreamOrderedPool | None = None
         self._in_drivers = -1
         self.began_at = time.perf_counter()
-        self.used, self._peak = self._figures()
+        self.used, self._peak, self._count = self._figures()
 
     def read(self) -> tuple[int, int]:
         """The most that was in use since the last reading, and what is in use now."""
-        before, peak_before = self.used, self._peak
+        before, peak_before, count_before = self.used, self._peak, self._count
         if not self._may_reset:  # JAX's own mark cannot be reset, so it shows only a new record.
-            self.used, self._peak = self._figures()
+            self.used, self._peak, self._count = self._figures()
             return max(before, self.used, self._peak * (self._peak > peak_before)), self.used
         high, now = self._read_the_drivers_pool(self._device)
-        if now != self._in_drivers:  # JAX's figures are slow to read, but leave other code out.
-            self._in_drivers, self.used = now, self._figures()[0]
-        return self.used + max(0, high - now), self.used
+        # JAX's figures are slow to read, but leave other code out.
+        if high > now or now != self._in_drivers:
+            self._in_drivers, (self.used, self._peak, self._count) = now, self._figures()
+        if self._count == count_before:  # The driver's mark also rises while its pool is trimmed.
+            return max(before, self.used), self.used
+        return min(self.used + max(0, high - now), self._peak), self.used
 
     def _read_the_drivers_pool(self, number: int) -> tuple[int, int]:
         with gpus[number].working():  # These calls would break another thread's strict capture.
@@ -56,9 +59,9 @@ class Meter:
                 pool.restart_peak()
         return high, now
 
-    def _figures(self) -> tuple[int, int]:
+    def _figures(self) -> list[int]:
         figures = self._figures_of(self._device)
-        return figures.get("bytes_in_use", 0), figures.get("peak_bytes_in_use", 0)
+        return [figures.get(key, 0) for key in ("bytes_in_use", "peak_bytes_in_use", "num_allocs")]
 
 
 class Reader:

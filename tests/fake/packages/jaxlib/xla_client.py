@@ -14,7 +14,7 @@ class Device:
     local_hardware_id, platform = 0, "gpu"
 
     def __init__(self, options):
-        self._in_use, self._peak, self._slabs = 0, 0, None
+        self._in_use, self._peak, self._count, self._slabs = 0, 0, 0, None
         if options["allocator"] == "cuda_async":
             driver.thresholds[1] = 0
         else:
@@ -30,6 +30,7 @@ class Device:
                 self._slabs.give(self._slabs.take(self._limit))
             ptr = self._slabs.take(nbytes, None, self._limit)
         self._in_use += nbytes
+        self._count += 1
         self._peak = max(self._peak, self._in_use)
         return ptr
 
@@ -46,7 +47,8 @@ class Device:
 
     def memory_stats(self):
         limit = 0 if self._slabs is None else self._limit
-        return {"bytes_in_use": self._in_use, "peak_bytes_in_use": self._peak, "bytes_limit": limit}
+        figures = {"bytes_in_use": self._in_use, "peak_bytes_in_use": self._peak}
+        return figures | {"bytes_limit": limit, "num_allocs": self._count}
 
 
 class _Backend(dict):
