@@ -45,6 +45,7 @@ class _DriverSource(Source):
         super().__init__(device, "driver")
         self._pool = StreamOrderedPool(device)
         self._pool.open_to_peers()
+        gpus[device].uses_drivers_pool = True
         self._rmm_view: Any = None
 
     def rmm_resource(self) -> Any:

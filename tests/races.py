@@ -58,7 +58,7 @@ class Trials:
 
         self.write, self.gate = write, self.cuda.mapped_array(1, np.int32)
         self.loose = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
-        self.side, self.lasting_thread = torch.cuda.Stream(), ThreadPoolExecutor(1)
+        self.side = torch.cuda.Stream()
 
     def hold_up(self, stream):
         delay(stream, 40_000_000, self.gate.gpu_data.device_pointer_value)
@@ -85,10 +85,7 @@ class Trials:
             array[:2].fill(1)
 
     def late_in_a_third_thread(self, stream, array):
-        with ThreadPoolExecutor(1) as short_lived:
-            # On that pool a thread that ends here can hang the driver: see docs/promises.md.
-            is_drivers = isinstance(bridges.current_pool(), bridges.DriverPool)
-            thread = self.lasting_thread if is_drivers else short_lived
+        with ThreadPoolExecutor(1) as thread:
             thread.submit(self.late_cupy_operation, stream, array).result()
 
     def late_by_raw_address(self, array):

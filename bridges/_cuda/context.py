@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,7 +30,7 @@ NOTHING = _Nothing()
 
 
 class Gpu:
-    """One device. Apart from `current` and `working`, each method needs its context current."""
+    """One device. Most methods need its context current, as `current` and `working` make it."""
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -37,6 +38,7 @@ class Gpu:
         self._handle = int(self.context)
         self.total_bytes = api.card_bytes(device)
         self.spare_events: list[Event] = []
+        self.uses_drivers_pool = False
         self.relaxed_mode = api.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.working():
             # Finished blocks are taken and given back on this stream, which runs nothing else.
@@ -54,6 +56,11 @@ class Gpu:
     def working(self) -> AbstractContextManager[None]:
         """Like `current`, and also lets this thread allocate, ask and wait beside any capture."""
         return _Working(self)
+
+    def adopt_thread(self) -> None:
+        """CUDA's runtime gives a thread its context as it allocates, and programs rely on that."""
+        if not (self.device or int(api.quick.cuCtxGetCurrent()[1] or 0)):  # With none, it is on 0.
+            api.cu.cuCtxSetCurrent(self.context)
 
     def __enter__(self) -> None:
         try:
@@ -117,6 +124,22 @@ class Gpu:
             call("cuMemFree", call("cuMemAlloc", 1))
         except MemoryError:
             call("cuMemFreeHost", call("cuMemHostAlloc", 1, 0))
+
+    def outlast_own_stream(self) -> None:
+        """Keep the calling thread, which Python has done with, until its per-thread stream is idle.
+
+        If the driver's pool has been used on the default stream and a thread ends before that,
+        `cuCtxSynchronize` never returns again (driver 580).
+        """
+        api.cu.cuThreadExchangeStreamCaptureMode(self.relaxed_mode)
+        libc, address = ctypes.CDLL(None), ctypes.c_void_p
+        # C makes these calls in reverse order.
+        for name, handle in (
+            (b"cuStreamSynchronize", PER_THREAD),
+            (b"cuCtxSetCurrent", self._handle),
+        ):
+            function = address(int(call("cuGetProcAddress", name, 12000, 0)[0]))
+            libc["__cxa_thread_atexit_impl"](function, address(handle), function)
 
     def free_bytes(self) -> int:
         return int(call("cuMemGetInfo")[0])

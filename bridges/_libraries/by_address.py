@@ -36,6 +36,7 @@ class ByAddress:
 
     def allocate(self, nbytes: int, stream: Any = None) -> int:
         pool = self._device_pool()
+        pool.streams.gpu.adopt_thread()  # RMM's own resource would do so in every call.
         home = pool.streams.find(handle_of(stream) or self._zero)
         block = allocate(pool, nbytes, self._library, home)
         if block.ptr:

@@ -95,6 +95,7 @@ def _allocate_slowly(
     pool: DevicePool, nbytes: int, library: str, home: KnownStream | None
 ) -> Block:
     held, source = pool.held, pool.supply.source
+    pool.streams.gpu.adopt_thread()
     if pool.is_unused():
         device_pools.add(pool)
     borrowed.poll(pool.device)

@@ -62,6 +62,8 @@ class Streams:
             if graphs.is_capturing(handle):
                 return self._in_capture(handle)
             number = id_of(handle)
+        if handle == PER_THREAD:
+            self._thread_end().has_own_stream = True
         stream = self._by_id.get(number)
         if stream is None:
             if len(self._by_id) >= _MOST_REMEMBERED:
@@ -130,10 +132,14 @@ class Streams:
             after.stream.threads.add(thread)
             self._stamp(after.stream)
             self.current[thread] = after
-            if not hasattr(self._at_thread_end, "token"):
-                self._at_thread_end.token = _ThreadEnd(self, thread)
+            self._thread_end()
         if before is not None:
             self._leave(before.stream, thread)
+
+    def _thread_end(self) -> Any:
+        if not hasattr(self._at_thread_end, "token"):
+            self._at_thread_end.token = _ThreadEnd(self)
+        return self._at_thread_end.token
 
     def _leave(self, stream: KnownStream, thread: int) -> None:
         try:
@@ -298,14 +304,21 @@ class _Current:
 class _ThreadEnd:
     """Dies with a thread, which then has no current stream any more."""
 
-    def __init__(self, streams: Streams, thread: int) -> None:
-        self._streams, self._thread, self._process = streams, thread, os.getpid()
+    def __init__(self, streams: Streams) -> None:
+        self._streams, self._thread, self._process = streams, _this_thread(), os.getpid()
+        self.has_own_stream = False
 
     def __del__(self) -> None:
         try:
             # A fork ends every other thread in the child, where the driver must not be called.
-            if self._thread in self._streams.current and self._process == os.getpid():
+            if self._process != os.getpid():
+                return
+            if self._thread in self._streams.current:
                 self._streams._switch(self._thread, None)
+            gpu = self._streams.gpu
+            if self.has_own_stream and gpu.uses_drivers_pool and self._thread == _this_thread():
+                if not sys.is_finalizing():
+                    gpu.outlast_own_stream()
         except BaseException as error:
             absorb(error)
 

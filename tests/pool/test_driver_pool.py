@@ -5,7 +5,7 @@ import rmm
 from cuda.bindings import driver
 
 import bridges
-from tests.support import MIB, address, allocate
+from tests.support import MIB, address, allocate, script
 
 THRESHOLD = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 
@@ -55,3 +55,17 @@ def test_a_failed_install_leaves_the_release_threshold_alone(fake):
     with pytest.raises(RuntimeError, match="torch"):
         bridges.install("driver", libraries=["rmm", "torch"])
     assert all(value == before.get(pool, 0) for pool, value in fake.thresholds.items())
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize(("name", "stays"), [("driver", 1), ("auto", 0)])
+def test_a_thread_outlasts_its_own_stream_only_on_this_pool(name, stays):
+    """On a GPU, the race trials show that the driver then does not hang."""
+    script(f"""
+        import bridges, threading
+        from tests.support import allocate, launch
+        bridges.install({name!r})
+        thread = threading.Thread(target=launch, args=[fake, allocate("cupy", 8), 2])
+        thread.start(), thread.join()
+        assert fake.calls[b"cuStreamSynchronize"] == {stays}
+    """)

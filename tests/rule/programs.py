@@ -284,6 +284,14 @@ def outputs_of_compiled_graphs_go_to_a_side_stream():
     return results
 
 
+def a_thread_allocates_and_then_calls_the_driver():
+    def work():
+        return kit.driver.cuCtxGetDevice()[0].name if len(allocate("cupy", 3 * MIB)) else None
+
+    with ThreadPoolExecutor(1) as thread:
+        return [thread.submit(work).result()]
+
+
 def main(*arguments):
     warnings.simplefilter("ignore")
     if arguments[0] == "--install":

@@ -38,6 +38,7 @@ CASES = [
     case("a_library_captures_while_arrays_are_freed", CAPTURED, "0", "blocking"),
     case("a_library_captures_while_arrays_are_freed", CAPTURED, "1", "non-blocking"),
     *(case("a_bare_capture_of_cupys_stream", CAPTURED, mode) for mode in "012"),
+    case("a_thread_allocates_and_then_calls_the_driver", ["CUDA_SUCCESS"]),
     case("a_tensor_is_dropped_in_a_bare_capture", CAPTURED),
     case("a_kernel_with_no_stream_in_pytorchs_capture", {"is an error": True}),
     case("a_loader_beside_pytorchs_capture", {"stays small": True}),
