@@ -27,8 +27,9 @@ def launches():
     def by_numba(stream, config, kernel, *values):
         theirs(stream, config, kernel, *values)
         sizes, values = (*config.grid, *config.block, config.shmem_size), [*map(as_bytes, values)]
-        counts[int(kernel.handle)] = [*map(len, values)]
-        seen.append(("numba", int(kernel.handle), sizes, int(stream.handle), values))
+        function = int(api.call("cuKernelGetFunction", int(kernel.handle)))
+        counts[function] = [*map(len, values)]
+        seen.append(("numba", function, sizes, int(stream.handle), values))
 
     def by_us(function, *arguments):
         *sizes, stream, table, _ = arguments

@@ -61,7 +61,7 @@ class MlirWay(ShortWay):
         # Each of these has the library prepare every launch.
         if dispatcher._requires_launch_config or dispatcher._literal_arg_positions:
             return None
-        return None if self._planners.has_planners else dispatcher
+        return None if self._planners._planners else dispatcher
 
     def plan_for(self, config: Any, arguments: tuple[Any, ...], device: int) -> Plan | None:
         dispatcher, passed = config._dispatcher, _converted(arguments)

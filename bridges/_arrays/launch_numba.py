@@ -11,11 +11,11 @@ from bridges._arrays.arguments import Arguments
 from bridges._arrays.contexts import Contexts
 from bridges._arrays.launch import Plan, ShortWay
 from bridges._arrays.numba_arrays import Arrays
-from bridges._arrays.parameters import Call, Reader
+from bridges._arrays.parameters import SLOT_BYTES, Call, Reader
 from bridges._cuda import api
+from bridges._cuda.context import gpus
 
-_SLOT_BYTES = 8
-_values_of = dict.values
+_values_of, _gpus = dict.values, gpus  # Compiled code reaches these without a look-up.
 
 
 class NumbaPlan(Plan):
@@ -23,17 +23,28 @@ class NumbaPlan(Plan):
         self._kernel = kernel
         self._functions = kernel._codelibrary._cufunc_cache
         self._function = self._functions[device]
-        self._handle = int(self._function.handle)
-        self._choices = self._choices_of(dispatcher)
-        slots = [letter + "x" * (_SLOT_BYTES - struct.calcsize("=" + letter)) for letter in formats]
-        self._pack_into = struct.Struct("=" + "".join(slots)).pack_into
-        self._count = len(formats)
+        # The driver would look this up in every launch. It lasts until the device is reset.
+        self._gpu = gpus[device]
+        self._handle = int(api.call("cuKernelGetFunction", int(self._function.handle)))
+        self._count_of_overloads, self._can_compile = (
+            len(dispatcher.overloads),
+            dispatcher._can_compile,
+        )
+        self._first_overload = next(iter(dispatcher.overloads.values()))
+        self._pack_into = struct.Struct(formats).pack_into
+        self._count = struct.calcsize(formats) // SLOT_BYTES
         self._checked: tuple[Any, ...] = None, None, None
         self._spare: list[tuple[Any, int]] = []  # Each launch under way needs a buffer of its own.
 
     def holds(self, dispatcher: Any, device: int) -> bool:
+        """An overload may have been added, or all may have been compiled again."""
+        overloads = dispatcher.overloads
         return (
-            self._choices == self._choices_of(dispatcher)
+            len(overloads) == self._count_of_overloads
+            # The `values` of an OrderedDict would hash each signature, which takes microseconds.
+            and next(iter(_values_of(overloads))) is self._first_overload
+            and dispatcher._can_compile is self._can_compile
+            and _gpus.get(device) is self._gpu
             and self._functions.get(device) is self._function
             and not self._kernel.extensions
         )
@@ -54,18 +65,12 @@ class NumbaPlan(Plan):
         self._spare.append(spare)
         return not status
 
-    def _choices_of(self, dispatcher: Any) -> tuple[Any, ...]:
-        """This changes when an overload is added, or all are compiled again."""
-        overloads = dispatcher.overloads
-        # The `values` of an OrderedDict would hash each signature, which takes microseconds.
-        return len(overloads), next(iter(_values_of(overloads))), dispatcher._can_compile
-
     def _new_buffer(self) -> tuple[Any, int]:
         """A slot for each value and then a pointer to each, with the address of those pointers."""
         buffer = np.zeros(2 * self._count, np.uint64)
         start = buffer.ctypes.data
-        buffer[self._count :] = range(start, start + self._count * _SLOT_BYTES, _SLOT_BYTES)
-        return buffer.data, start + self._count * _SLOT_BYTES if self._count else 0
+        buffer[self._count :] = range(start, start + self._count * SLOT_BYTES, SLOT_BYTES)
+        return buffer.data, start + self._count * SLOT_BYTES if self._count else 0
 
 
 class NumbaWay(ShortWay):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 import sys
 import types
 from typing import Any
@@ -16,6 +17,7 @@ from bridges._arrays.numbas import NUMBA, named
 from bridges._arrays.pointers import Pointer, block_of
 from bridges._cuda.streams import handle_of
 
+SLOT_BYTES = 8
 _MOST_LAYOUTS = 4096
 _NO_ORDER = -1
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 63) - 1
@@ -34,6 +36,15 @@ _SCALARS = {
     "complex64": ("ff", _COMPLEXES),
     "complex128": ("dd", _COMPLEXES),
 }
+
+
+class Packed:
+    """What all arrays of one layout pass to a kernel. Numba puts the address in the middle."""
+
+    def __init__(self, key: object, values: list[int]) -> None:
+        self.key, self.itemsize = key, values[3]
+        self.before = struct.pack("4q", *values[:4])
+        self.after = struct.pack(f"{len(values[5:])}q", *values[5:])
 
 
 class Call(Work):
@@ -62,8 +73,7 @@ class Reader:
         self.cupy_stream: Any = None  # The function that gives CuPy's current stream.
         self._tensor_classes: tuple[type, ...] = ()
         self._shared_class: Any = None  # The class of the memory that CuPy has from us.
-        # For each layout: its part of a key, the values before the address, and those after it.
-        self._layouts: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+        self._layouts: dict[tuple[Any, ...], Packed] = {}
         self._keys: dict[tuple[Any, ...], object] = {}
 
     def read(self, arguments: tuple[Any, ...], device: int) -> Call | None:
@@ -76,18 +86,20 @@ class Reader:
         return call
 
     def formats(self, arguments: tuple[Any, ...], signature: Any, device: int) -> str | None:
-        """One letter for `struct` for each value, or None if Numba would convert some argument."""
-        formats = ""
+        """For `struct`, with 8 bytes for each value. None if Numba would convert some argument."""
+        formats = "="
         for argument, numba_type in zip(arguments, signature, strict=True):
             if isinstance(numba_type, self._array_type):
-                call, letters = self.read((argument,), device), "qqqqQ" + "qq" * numba_type.ndim
-                if call is None or len(call.values) != len(letters):
+                call, after = self.read((argument,), device), 2 * SLOT_BYTES * numba_type.ndim
+                if call is None or len(call.values) != 3 or len(call.values[2]) != after:
                     return None
+                formats += f"{4 * SLOT_BYTES}sQ{after}s"
             else:
                 letters, classes = _SCALARS.get(numba_type.name, ("", ()))
                 if type(argument) not in classes:
                     return None
-            formats += letters
+                for letter in letters:
+                    formats += letter + "x" * (SLOT_BYTES - struct.calcsize("=" + letter))
         return formats
 
     def _add(self, call: Call, argument: Any) -> bool:
@@ -116,7 +128,8 @@ class Reader:
         return True
 
     def _add_numbas(self, call: Call, array: Any) -> bool:
-        data = array.gpu_data
+        attributes = array.__dict__  # This is quicker to read than the attributes themselves.
+        data = attributes["gpu_data"]
         if isinstance(data, Pointer):
             pointer = data
             ptr = pointer.ptr
@@ -133,11 +146,10 @@ class Reader:
                 return False
             found = self._layouts.get(key) or self._learn(key, array, array.dtype, array.strides)
             return self._add_layout(call, found, ptr or 0)
-        call.key.append(kernel_type(array)._code)
-        call.values += 0, 0, array.size, array.dtype.itemsize, ptr
-        call.values += array.shape
-        call.values += array.strides
-        return True
+        code = kernel_type(array)._code
+        key = attributes["shape"], attributes["strides"], attributes["size"], code
+        found = self._layouts.get(key) or self._remember(key, code, _values_of(array))
+        return self._add_layout(call, found, ptr)
 
     def _add_cupys(self, call: Call, array: Any) -> bool:
         data, dtype = array.data, array.dtype
@@ -174,16 +186,16 @@ class Reader:
         call.tensors.append(tensor)
         return self._add_layout(call, found, ptr)
 
-    def _add_layout(self, call: Call, found: tuple[Any, Any, Any], ptr: int) -> bool:
-        call.key.append(found[0])
+    def _add_layout(self, call: Call, found: Packed, ptr: int) -> bool:
+        call.key.append(found.key)
         if self._prepare is None:  # The successor has another type for memory that is not aligned.
-            return not ptr % found[1][3]
-        call.values += found[1]
+            return not ptr % found.itemsize
+        call.values.append(found.before)
         call.values.append(ptr)
-        call.values += found[2]
+        call.values.append(found.after)
         return True
 
-    def _learn(self, key: tuple[Any, ...], array: Any, dtype: Any, strides: Any) -> Any:
+    def _learn(self, key: tuple[Any, ...], array: Any, dtype: Any, strides: Any) -> Packed:
         shape, itemsize = tuple(key[0]), dtype.itemsize
         has_plain_strides = all([step > 0 and not step % itemsize for step in strides])
         if min(shape, default=0) > 1 and has_plain_strides:
@@ -197,10 +209,12 @@ class Reader:
             if self._prepare is not None:
                 values, kernel = [], types.SimpleNamespace(extensions=())
                 self._prepare(kernel, kind, array, _NO_ORDER, [], values)
+        return self._remember(key, self._keys.setdefault((kind, *key[2:]), object()), values)
+
+    def _remember(self, key: tuple[Any, ...], part_of_key: object, values: list[int]) -> Packed:
         if len(self._layouts) >= _MOST_LAYOUTS:
             self._layouts.clear()
-        part_of_key = self._keys.setdefault((kind, *key[2:]), object())
-        found = self._layouts[key] = part_of_key, tuple(values[:4]), tuple(values[5:])
+        found = self._layouts[key] = Packed(part_of_key, values)
         return found
 
     def _notice_library(self, kind: type) -> bool:
@@ -218,3 +232,7 @@ class Reader:
             arrays = arrays_of(named(NUMBA))
             self._other_classes = arrays.array_class, arrays.view_class
         return kind in self._other_classes
+
+
+def _values_of(array: Any) -> list[int]:
+    return [0, 0, array.size, array.dtype.itemsize, 0, *array.shape, *array.strides]

@@ -135,6 +135,9 @@ class StreamCalls:
         else:
             self.wait_for(stream, works)
 
+    def cuKernelGetFunction(self, kernel):
+        return kernel + 8
+
     def cuLaunchKernel(self, function, *arguments):
         *sizes, _shared, stream, _values, _extra = arguments
         self._current()

@@ -3,6 +3,8 @@ cimport cython
 from bridges._arrays.arguments cimport Work
 from bridges._libraries.numba.launches cimport Launches
 
+cdef dict _modules
+
 
 cdef class MlirLaunches(Launches):
     @cython.locals(work=Work)

@@ -16,6 +16,7 @@ from bridges._libraries.numba.launches import Launches
 
 Function = Callable[..., Any]
 _CONFIGS, _MOST_CONFIGS = "_bridges_configs", 128
+_modules: Any = sys.modules  # Compiled code reaches this without looking a name up.
 _thread = threading.local()  # Its `stream` is that of the launch which the library is making.
 
 
@@ -96,13 +97,14 @@ class MlirLaunches(Launches):
 
 def _current_for(arguments: Any) -> int:
     """With no stream named, it takes PyTorch's current one if it gets a tensor, or else CuPy's."""
-    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
-    has_cupys = False
+    cupy, has_cupys = _modules.get("cupy"), False
+    cupys_class = getattr(cupy, "ndarray", ())
     for argument in _flat(arguments):
-        if isinstance(argument, tensor_class):
+        if isinstance(argument, cupys_class):
+            has_cupys = True
+        elif isinstance(argument, getattr(_modules.get("torch"), "Tensor", ())):
             return tensors.loaded().current_stream(api.current_device())  # type: ignore[no-any-return]
-        has_cupys = has_cupys or foreign.is_cupy_array(argument)
-    return int(sys.modules["cupy"].cuda.get_current_stream().ptr) if has_cupys else LEGACY
+    return int(cupy.cuda.get_current_stream().ptr) if has_cupys else LEGACY
 
 
 def _flat(arguments: Any) -> list[Any]:

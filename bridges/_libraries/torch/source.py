@@ -101,8 +101,9 @@ class TorchSource(SlabSource):
         if calls.get_device() != self.device:  # PyTorch may have put off a change of device.
             with self._streams.gpu, calls.on_device(self.device):
                 return self.take_from(nbytes, free_list)
-        is_large = nbytes >= self.terms.large_bytes
-        if (is_large or calls.minds_refusals) and self._would_refuse(nbytes, free_list):
+        # Asking the card is slow, and needless in a loop that takes the same slab again.
+        may_grow = nbytes >= self.terms.large_bytes and not self._has_idle_slab(nbytes, free_list)
+        if (may_grow or calls.minds_refusals) and self._would_refuse(nbytes, free_list):
             raise MemoryError
         users_mark = calls.get_mark() if marking else None
         try:
