@@ -41,6 +41,29 @@ LIBRARIES = {
 }
 
 
+class Outsider(NamedTuple):
+    """A library that allocates by itself unless its user says otherwise."""
+
+    module: str
+    way_to_share: str
+
+
+OUTSIDERS = {
+    "cudf-polars": Outsider(
+        "cudf_polars",
+        'collect with GPUEngine(executor="in-memory", '
+        "memory_resource=rmm.mr.get_current_device_resource())",
+    ),
+    "XGBoost": Outsider(
+        "xgboost", 'use install("driver") and xgboost.set_config(use_cuda_async_pool=True)'
+    ),
+}
+
+
+def outsiders() -> list[str]:
+    return [name for name, each in OUTSIDERS.items() if each.module in sys.modules]
+
+
 def plain(name: str) -> str:
     """ "CuPy" and "cupy", or "cuda-core" and "cuda.core", come out the same."""
     return re.sub(r"[\s._-]", "", name).lower()

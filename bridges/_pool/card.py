@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from bridges._base.packages import outsiders
 from bridges._cuda import processes
 from bridges._cuda.context import gpus
 from bridges._cuda.memory import StreamOrderedPool
@@ -128,7 +129,8 @@ def _named(listed: list[processes.Process], known: int, left: int) -> list[Part]
         # In a container the ids may be the host's. Then we cannot tell which of them we are.
         return [Part("this process's context and code, and other processes", left, UNKNOWN)]
     rest = max(0, own.nbytes - known)
-    found = [Part("rest of this process: context, code and unknown", rest, PROCESS)]
+    known_users = ", ".join(["context", "code", *outsiders()])
+    found = [Part(f"rest of this process: {known_users} and unknown", rest, PROCESS)]
     for each in listed:
         if each is not own:
             name = f"process {each.pid}" + f" ({each.program})" * bool(each.program)

@@ -7,7 +7,7 @@ import threading
 import warnings
 from typing import Any, NamedTuple, TypeAlias
 
-from bridges._base.packages import LIBRARIES
+from bridges._base.packages import LIBRARIES, OUTSIDERS, outsiders
 from bridges._reports.card import ARRAYS
 from bridges._reports.snapshot import NOT_IMPORTED, HeapStats, LibraryRecord
 from bridges.errors import StateError
@@ -166,6 +166,9 @@ def statuses(pool: PoolState, device: int) -> dict[str, LibraryRecord]:
         else:
             record = outside("it draws on another pool")
         records[name] = _with_features_off(record, library)
+    for name in outsiders():
+        way = OUTSIDERS[name].way_to_share
+        records[name] = outside(f"by default it allocates by itself. To share the pool, {way}")
     return records
 
 

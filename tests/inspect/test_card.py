@@ -236,3 +236,14 @@ def test_the_remedy_is_for_what_holds_the_most_together(fake):
             allocate("cupy", 600 * MIB)
     finally:
         fake.own_pid = None
+
+
+def test_a_library_that_allocates_by_itself_is_named_with_the_way_to_share(fake, monkeypatch):
+    bridges.install()
+    assert "XGBoost" not in bridges.snapshot().libraries
+    monkeypatch.setitem(sys.modules, "xgboost", sys)
+    ptr = fake.allocate(SIZE)
+    now = bridges.snapshot()
+    fake.free(ptr)
+    assert any("XGBoost" in part.name and part.nbytes >= SIZE for part in now.card)
+    assert "use_cuda_async_pool" in str(now)

@@ -50,7 +50,19 @@ def _calls() -> dict[str, Call]:
         "cuda.mapped_array": lambda: cuda.mapped_array(_LENGTH, np.float32),
         "CuPy's used_bytes()": lambda: pool.used_bytes(),
         "cupy.empty of 200 MiB": lambda: cupy.empty(200 << 20, np.uint8),
-    }
+    } | _calls_beside_torch()
+
+
+def _calls_beside_torch() -> dict[str, Call]:
+    def step() -> None:
+        torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        cupy.empty(1 << 20, np.uint8)
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    if not importlib.util.find_spec("torch"):
+        return {}
+    torch = importlib.import_module("torch")
+    return {"a tensor, a CuPy array and free_all_blocks()": step}
 
 
 @functools.cache
