@@ -29,6 +29,7 @@ def plain(cell):
 
 def test_one_command_frees_outputs_and_tracebacks_but_no_variable():
     cells = outputs(
+        "import json, sys; json.hook = sys.displayhook\n"  # As coverage does, it keeps the hook.
         "class Box:\n    pass\nshown = Box()\nshown.array = cupy.empty(8 * MIB, 'u1')\nshown",
         "del shown\nmine = cupy.empty(MIB, 'u1')\n'an output with no GPU memory'",
         "def fail():\n    big = cupy.empty(16 * MIB, 'u1')\n    raise ValueError('no')\nfail()",
@@ -39,7 +40,7 @@ def test_one_command_frees_outputs_and_tracebacks_but_no_variable():
     )
     report = plain(cells[3])
     assert "stored traceback -> fail(): big" in report and "Out[2].array" in report
-    assert "mine" in report and "text/html" in cells[3][0].data
+    assert "mine" in report and "json.hook" not in report and "text/html" in cells[3][0].data
     assert "Freed 24.0 MiB; the card got back 24.0 MiB" in plain(cells[4])
     assert plain(cells[5]) == "1 1 [3]\n"
     assert "does not know 'fre'" in plain(cells[6])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cupy
@@ -23,7 +24,7 @@ from bridges._reports.table import Table
 OURS = "check=True"
 _SANITIZED = peers.BUILT_IN, peers.CUPY_PLUGIN
 _REPORT = re.compile(r"IndexError|CheckError|it was NaN|ERROR SUMMARY: [1-9]")
-_N = 1000
+_N, _AT_ONCE = 1000, 6
 _PUT = 'extern "C" __global__ void put(float* values, long long i) { values[i] = 1; }'
 
 
@@ -97,15 +98,19 @@ BUGS: dict[str, Callable[[], object]] = {
 
 
 def measure() -> list[Table]:
-    sanitizer = shutil.which("compute-sanitizer")
-    rows = []
-    for name in [*BUGS, *["stumpy"] * bool(importlib.util.find_spec("stumpy"))]:
-        tool = "initcheck" if BUGS.get(name) is _unset else "memcheck"
-        under = [sanitizer or "", "--tool", tool]
-        others = [_cell(name, setup, under) if sanitizer else "" for setup in _SANITIZED]
-        rows.append((name, _cell(name, OURS, []), *others))
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        rows = list(threads.map(_row, BUGS))
+    if importlib.util.find_spec("stumpy"):  # It keeps the GPU busy, so it runs alone.
+        rows.append(_row("stumpy"))
     columns = "bug", OURS, *(f"compute-sanitizer, {setup}" for setup in _SANITIZED)
     return [Table("Whether each bug is found, and the seconds of its whole process", columns, rows)]
+
+
+def _row(name: str) -> tuple[str, ...]:
+    sanitizer = shutil.which("compute-sanitizer")
+    under = [sanitizer or "", "--tool", "initcheck" if BUGS.get(name) is _unset else "memcheck"]
+    others = [_cell(name, setup, under) if sanitizer else "" for setup in _SANITIZED]
+    return name, _cell(name, OURS, []), *others
 
 
 def _cell(name: str, setup: str, under: list[str]) -> str:

@@ -26,7 +26,8 @@ def new_walk() -> Walk:
     shell = sites.shell()
     if not shell:
         return Walk()
-    return Walk([shell, shell.user_ns, shell.user_ns_hidden, shell.history_manager.output_hist])
+    outputs = shell.displayhook, shell.user_ns_hidden, shell.history_manager.output_hist
+    return Walk([shell, shell.user_ns, *outputs])
 
 
 def variables(caller: types.FrameType) -> Roots:
