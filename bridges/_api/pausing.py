@@ -113,7 +113,7 @@ def _leave(seats: list[room.Seat], snapshots: dict[int, Snapshot], current: int)
                 _come_back(paused)
             remedy = "Let other threads finish their work on the GPU, and see `bridges doctor`."
             raise obstacles.refusal(f"the driver refused ({error})", remedy) from None
-        stillness.watch()
+        stillness.watcher.start()
         for device, now in snapshots.items():
             snapshots_at_pause[device] = dataclasses.replace(now, _is_paused=True)
         snapshots_at_pause[None] = snapshots_at_pause.get(current) or snapshots_at_pause[device]

@@ -17,6 +17,7 @@ from bridges._base import host
 from bridges._base.leak import leak
 from bridges._inspect.search.frames import frame_locals
 from bridges._libraries import patches
+from bridges._pausing.trap import Trap
 
 DRIVERS_FILES: tuple[str, ...] = "libcuda.so", "libnvidia-ml.so"
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -40,15 +41,16 @@ class Stillness:
         ]
         # Those that wait there before the pause are waiting for something else.
         self._idle = _threads_in_the_driver() - {each.native_id for each in threading.enumerate()}
+        self._trap = Trap()
+        self.watcher = threading.Thread(target=self._watch, name="bridges: paused", daemon=True)
         atexit.register(self._at_exit)
-
-    def watch(self) -> None:
-        threading.Thread(target=self._watch, name="bridges: paused", daemon=True).start()
 
     def end(self) -> list[object]:
         """The frees that were put off happen when the caller drops the result."""
         self._ended.set()
-        atexit.unregister(self._at_exit)
+        self._trap.remove()
+        if not self.watcher.is_alive():
+            atexit.unregister(self._at_exit)
         for patch in self._patches:
             patch.undo()
         kept, self._kept = self._kept, []
@@ -63,15 +65,19 @@ class Stillness:
         waiting: set[int] = set()
         while not self._ended.wait(_SECONDS_BETWEEN_LOOKS):
             before, waiting = waiting, _threads_in_the_driver() - self._idle
-            if before & waiting and not self._ended.is_set():
+            if (before & waiting or self._trap.has_caught) and not self._ended.is_set():
                 try:
                     self._resume("a library is waiting for the GPU")
                 except RuntimeError as error:
                     print(f"bridges: {error}", file=sys.stderr)
                     return
+        atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         """There may be no room to come back, so we leave without the libraries' clean-ups."""
+        if self._ended.is_set():  # The watcher may have resumed, and still be freeing.
+            self.watcher.join()
+            return
         leak(self._kept)
         for finalizer, entry in list(vars(weakref.finalize)["_registry"].items()):
             if _package_of(entry.func) in _MAY_FREE:

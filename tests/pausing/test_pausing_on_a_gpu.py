@@ -55,8 +55,11 @@ def test_training_goes_on_to_the_same_loss_after_another_process_has_had_the_car
 
 
 def test_a_hundred_cycles_leak_nothing():
-    script(f"""{START}
-        import psutil
+    script("""
+        import bridges, cupy, psutil, pytest, sys
+        from bridges._cuda import processes
+        sys.stderr = sys.stdout
+        bridges.install()
         array, figures = cupy.arange(1 << 20), []
         for _ in range(100):
             bridges.pause(), bridges.resume(timeout=30)
@@ -66,16 +69,23 @@ def test_a_hundred_cycles_leak_nothing():
     """)
 
 
-@pytest.mark.parametrize(
-    "use", ["tensor * 2", "array.get()", "(values + 1).block_until_ready()", "pynvml.nvmlInit()"]
-)
-def test_a_library_that_calls_the_driver_itself_does_not_hang(use):
+def test_a_library_that_calls_the_driver_itself_neither_hangs_nor_crashes():
     script(f"""{START}
         tensor, array, values = torch.ones(9, device="cuda"), cupy.ones(9), jnp.ones(9)
-        {use}
-        bridges.pause()
-        {use}
-        assert not api.is_paused
+        event, _ = torch.cuda.Event(), pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        for use in [
+            lambda: (tensor * 2).sum().item(),
+            lambda: array.get().sum(),
+            lambda: float((values + 1).sum()),
+            lambda: (event.query(), tensor.sum().item()),
+            lambda: pynvml.nvmlDeviceGetMemoryInfo(card).total,
+        ]:
+            before = use()
+            event.record()
+            bridges.pause()
+            assert use() == before
+            bridges.resume()
         bridges.pause()
     """)
 
