@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import json
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges.errors import StateError
 
-_MOST_STARTED = 6
+_MOST_STARTED, _READY = 12, "Waiting for my turn."
 
 
 @contextlib.contextmanager
@@ -42,31 +42,40 @@ def in_new_process(module: str, *arguments: str) -> Any:
 def in_new_processes(runs: Sequence[Sequence[str]]) -> list[Any]:
     """The same for several runs, one after the other. Each is a module and its arguments.
 
-    Each must call `wait_for_turn` before it uses the GPU. The next few are started early, since
-    their imports take longer than their work.
+    Importing and compiling take longer than the work, so several do that at once. Each then calls
+    `wait_for_turn`, and has the machine to itself for the rest.
     """
-    started: collections.deque[subprocess.Popen[str]] = collections.deque()
-    commands = ([sys.executable, "-m", *arguments] for arguments in runs)
-    results = []
-    try:
+    starts = range(0, len(runs), _MOST_STARTED)
+    return [result for start in starts for result in _in_turn(runs[start : start + _MOST_STARTED])]
+
+
+def _in_turn(runs: Sequence[Sequence[str]]) -> list[Any]:
+    results, pipe = [], subprocess.PIPE
+    with contextlib.ExitStack() as stack:
+        started: list[tuple[Any, Any]] = []
         for arguments in runs:
-            for command in itertools.islice(commands, _MOST_STARTED - len(started)):
-                pipe = subprocess.PIPE
-                started.append(
-                    subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
-                )
-            output, errors = started[0].communicate()
-            if started.popleft().returncode:
-                raise StateError(f"{' '.join(arguments)} failed:\n{errors.strip()}")
-            results.append(json.loads(output.splitlines()[-1]))
-    finally:
-        for process in started:
-            process.kill()
-            process.communicate()
+            errors = stack.enter_context(tempfile.TemporaryFile("w+"))
+            command = [sys.executable, "-m", *arguments]
+            child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True)
+            started.append((stack.enter_context(child), errors))
+            stack.callback(child.kill)
+        early = [_until_ready(process) for process, _ in started]
+        for arguments, (process, errors), lines in zip(runs, started, early, strict=True):
+            lines += process.communicate()[0].splitlines()
+            if process.returncode:
+                errors.seek(0)
+                raise StateError(f"{' '.join(arguments)} failed:\n{errors.read().strip()}")
+            results.append(json.loads(lines[-1]))
     return results
 
 
+def _until_ready(process: Any) -> list[str]:
+    """What it prints until it waits for its turn, or ends."""
+    return list(itertools.takewhile(lambda line: _READY not in line, process.stdout))
+
+
 def wait_for_turn() -> None:
+    print(_READY, flush=True)
     sys.stdin.read()
 
 

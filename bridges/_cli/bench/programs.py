@@ -11,7 +11,6 @@ import statistics
 from typing import Any
 
 import bridges
-from bridges._base.sizes import pretty
 from bridges._cli.bench import published
 from bridges._cli.console import in_new_processes, progress
 from bridges._reports.table import Table
@@ -26,9 +25,9 @@ _SETUPS = {
 
 
 def _figures(runs: list[Any], expected: Any) -> tuple[str, ...]:
-    seconds, peak = (statistics.median(run[key] for run in runs) for key in ("seconds", "peak"))
+    seconds = statistics.median(run["seconds"] for run in runs)
     is_same = all(run["result"] == expected for run in runs)
-    return f"{seconds * 1e3:,.0f} ms", pretty(int(peak)), "yes" if is_same else "NO"
+    return f"{seconds * 1e3:,.0f} ms", "yes" if is_same else "NO"
 
 
 def _rows(name: str) -> list[tuple[str, ...]]:
@@ -44,9 +43,7 @@ def measure() -> list[Table]:
     found = [name for name in published.PROGRAMS if importlib.util.find_spec(name)]
     notes = [f"To add {name}: pip install {name}" for name in published.PROGRAMS.keys() - found]
     rows = [row for name in found for row in _rows(name)]
-    return [
-        Table("Published programs", ("", "set-up", "time", "peak", "same results"), rows, notes)
-    ]
+    return [Table("Published programs", ("", "set-up", "time", "same results"), rows, notes)]
 
 
 if __name__ == "__main__":

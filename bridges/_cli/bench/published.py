@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from bridges._cli.console import CardPeak, wait_for_turn
+from bridges._cli.console import wait_for_turn
 
 
 def _matrix_profile(stumpy: Any) -> Callable[[], Any]:
@@ -84,17 +84,15 @@ PROGRAMS = {
 
 
 def _measure(name: str) -> dict[str, Any]:
-    package = importlib.import_module(name)
+    program = PROGRAMS[name](importlib.import_module(name))
+    result = program()  # This run also compiles.
     wait_for_turn()
-    with CardPeak() as peak:
-        program = PROGRAMS[name](package)
-        result = program()  # This run also compiles.
     times = []
     for _ in range(3):
         began = time.perf_counter()
         program()
         times.append(time.perf_counter() - began)
-    return {"seconds": statistics.median(times), "peak": peak.nbytes, "result": result.tolist()}
+    return {"seconds": statistics.median(times), "result": result.tolist()}
 
 
 if __name__ == "__main__":
