@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", bugs.BUGS)
 def test_the_checking_mode_finds_it(name):
-    assert bugs.is_found(name, bugs.OURS, []) == "yes"
+    assert bugs.trial(name, bugs.OURS, [])[0] == "yes"
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
@@ -20,4 +20,4 @@ def test_the_checking_mode_finds_it(name):
     [("A write one past the end", "memcheck"), ("A read of unset memory", "initcheck")],
 )
 def test_a_plain_install_hides_nothing_from_compute_sanitizer(name, tool):
-    assert bugs.is_found(name, peers.PLAIN, ["compute-sanitizer", "--tool", tool]) == "yes"
+    assert bugs.trial(name, peers.PLAIN, ["compute-sanitizer", "--tool", tool])[0] == "yes"

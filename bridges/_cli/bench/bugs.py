@@ -21,7 +21,7 @@ import bridges
 from bridges._cli.bench import peers, published
 from bridges._reports.table import Table
 
-OURS = "check=True"
+OURS, _STUMPY = "check=True", "stumpy"
 _SANITIZED = peers.BUILT_IN, peers.CUPY_PLUGIN
 _REPORT = re.compile(r"IndexError|CheckError|it was NaN|ERROR SUMMARY: [1-9]")
 _N, _AT_ONCE = 1000, 6
@@ -100,10 +100,11 @@ BUGS: dict[str, Callable[[], object]] = {
 def measure() -> list[Table]:
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         rows = list(threads.map(_row, BUGS))
-    if importlib.util.find_spec("stumpy"):  # It keeps the GPU busy, so it runs alone.
-        rows.append(_row("stumpy"))
+    if importlib.util.find_spec(_STUMPY):  # It keeps the GPU busy, so it runs alone.
+        rows.append(_row(_STUMPY))
     columns = "bug", OURS, *(f"compute-sanitizer, {setup}" for setup in _SANITIZED)
-    return [Table("Whether each bug is found, and the seconds of its whole process", columns, rows)]
+    note = "A bug's time is that of its whole process. STUMPY's leaves out importing and compiling."
+    return [Table("Whether each bug is found, and in how many seconds", columns, rows, [note])]
 
 
 def _row(name: str) -> tuple[str, ...]:
@@ -114,18 +115,28 @@ def _row(name: str) -> tuple[str, ...]:
 
 
 def _cell(name: str, setup: str, under: list[str]) -> str:
-    began = time.perf_counter()
-    verdict = is_found(name, setup, under)
-    return f"{verdict}, {time.perf_counter() - began:.1f}"
+    verdict, seconds = trial(name, setup, under)
+    return f"{verdict}, {seconds:.1f}"
 
 
-def is_found(name: str, setup: str, under: list[str]) -> str:
-    """`under` is the command of a tool that runs Python."""
+def trial(name: str, setup: str, under: list[str]) -> tuple[str, float]:
+    """Whether a bug was reported, and the seconds. `under` is a command that runs Python."""
     command = [*under, sys.executable, "-W", "ignore", "-m", __name__, name, setup]
+    began = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True)
-    return (
-        "yes" if _REPORT.search(done.stdout + done.stderr) else "crash" if done.returncode else "no"
-    )
+    own_time = re.search(r"It took (\S+)", done.stdout)
+    seconds = float(own_time[1]) if own_time else time.perf_counter() - began
+    if _REPORT.search(done.stdout + done.stderr):
+        return "yes", seconds
+    return "crash" if done.returncode else "no", seconds
+
+
+def _time_stumpy() -> None:
+    stumpy = importlib.import_module(_STUMPY)
+    stumpy.gpu_stump(np.arange(200.0), 50)  # This compiles.
+    began = time.perf_counter()
+    published.PROGRAMS[_STUMPY](stumpy)()
+    print("It took", time.perf_counter() - began)
 
 
 if __name__ == "__main__":
@@ -133,6 +144,6 @@ if __name__ == "__main__":
     with peers.using(peers.PLAIN if setup == OURS else setup):
         if setup == OURS:
             bridges.install(check=True)
-        (BUGS.get(bug) or published.PROGRAMS[bug](importlib.import_module(bug)))()
+        BUGS.get(bug, _time_stumpy)()
         cuda.synchronize()
         bridges.check()
