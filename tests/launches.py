@@ -33,6 +33,8 @@ def launches():
 
     def by_us(function, *arguments):
         *sizes, stream, table, _ = arguments
+        if type(table) is tuple:  # This is the kernel that scans guards.
+            return driver(function, *arguments)
         lengths = counts.get(int(function), [])
         pointers = (ctypes.c_void_p * len(lengths)).from_address(table)
         values = [ctypes.string_at(*each) for each in zip(pointers, lengths, strict=True)]

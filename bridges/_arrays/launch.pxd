@@ -6,6 +6,8 @@ from bridges._arrays.parameters cimport Call, Reader
 
 
 cdef class Plan:
+    cdef object twins
+
     cdef bint holds(self, dispatcher, device) except -1
     cdef bint launch(self, config, stream, Call call, tuple arguments) except -1
 
@@ -14,6 +16,7 @@ cdef class ShortWay:
     cdef Reader _reader
     cdef Contexts _contexts
     cdef Arguments _arguments
+    cdef public object twins
 
     cdef dispatcher_of(self, config)
     cdef Plan plan_for(self, config, tuple arguments, device)

@@ -21,6 +21,8 @@ _PLANS = "_bridges_plans"  # The attribute of a dispatcher under which its plans
 class Plan:
     """How to launch one compiled kernel on one device. Each Numba has a subclass."""
 
+    twins: Any  # Those of the short way, when it made this plan.
+
     def holds(self, dispatcher: Any, device: int) -> bool:
         """Whether Numba would still choose this kernel, and do nothing but launch it."""
         raise NotImplementedError
@@ -37,6 +39,7 @@ class ShortWay:
         self._reader = reader
         self._contexts = contexts
         self._arguments = arguments
+        self.twins: Any = None  # In the checking mode, a plan launches the twin of its kernel.
 
     def dispatcher_of(self, config: Any) -> Any:
         """None if launches of this `config` do more than pass their arguments to a kernel."""
@@ -60,7 +63,9 @@ class ShortWay:
             return None
         try:
             plan = plans.get(tuple(call.key))
-            if plan is None or not plan.holds(dispatcher, call.device):
+            if plan is None or plan.twins is not self.twins:
+                return None
+            if not plan.holds(dispatcher, call.device):
                 return None
             self._wait_for_producers(call, stream)
             self._arguments.before(call, stream)
@@ -74,6 +79,7 @@ class ShortWay:
         call = None if dispatcher is None else self.read(arguments)
         plan = None if call is None else self.plan_for(config, arguments, call.device)
         if call is not None and plan is not None:
+            plan.twins = self.twins
             vars(dispatcher).setdefault(_PLANS, {})[tuple(call.key)] = plan
 
     def _wait_for_producers(self, call: Call, stream: int) -> None:

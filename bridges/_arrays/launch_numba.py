@@ -95,6 +95,8 @@ class NumbaWay(ShortWay):
             kernel = self._choose(dispatcher, *arguments, **{self._config_keyword: config})
         if kernel.debug or kernel.cooperative or len(arguments) != len(kernel.argument_types):
             return None
+        if self.twins is not None:
+            kernel = self.twins.of(kernel, dispatcher)
         formats = self._reader.formats(arguments, kernel.argument_types, device)
         if formats is None or device not in kernel._codelibrary._cufunc_cache:
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from bridges._base.leak import leak
 from bridges._base.sites import NO_LINE, SiteFinder
 from bridges._base.sizes import GIB
 from bridges._base.weak import WeakSet
-from bridges._checking import faults, patterns
+from bridges._checking import faults, patterns, scan
 from bridges._checking.patterns import GUARD, UNSET, Span
 from bridges._pool.block import Block, observers
 from bridges._pool.device import DevicePool
@@ -45,6 +46,10 @@ class _Watched:
             Span(self.outer.ptr, _GUARD_BYTES, GUARD),
             Span(self.ptr + self.nbytes, after, GUARD),
         ]
+
+    @functools.cached_property
+    def table(self) -> bytes:
+        return scan.table_of(self.guards())
 
     def __str__(self) -> str:
         return f"the {self.library} array of {self.nbytes:,} bytes from {self.made_at}"
@@ -181,7 +186,14 @@ def _watched_in(block: Block) -> _Watched | None:
 _lines = _Lines()
 
 
-def read_arguments(blocks: list[Block], culprit: str = "") -> None:
+def table_for(blocks: list[Block], device: int) -> bytes:
+    """What a `Scan` on that device needs. Any other device's guards are read at their free."""
+    regions = {block._region for block in blocks}
+    ours = [each for each in regions if each is not None and type(each.handle) is _Watched]
+    return b"".join([each.handle.table for each in ours if each.source.device == device])
+
+
+def read_arguments(blocks: list[Block], culprit: str) -> None:
     """Note each fault in the guards of these blocks. `culprit` is the kernel that has just run."""
     regions = [block._region for block in blocks if block._region is not None]
     for guards in {region.source for region in regions}:

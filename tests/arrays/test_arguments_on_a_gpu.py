@@ -1,5 +1,6 @@
 """Real tensors, columns and JAX arrays as the arguments of real kernels."""
 
+import contextlib
 import gc
 import importlib
 
@@ -8,7 +9,7 @@ import pytest
 
 import bridges
 from tests.races import delay
-from tests.support import GIB, MIB, MLIR, script
+from tests.support import GIB, MIB, script
 
 pytestmark = pytest.mark.gpu
 WAYS = {"bare": lambda cuda, x: x, "as_cuda_array": lambda cuda, x: cuda.as_cuda_array(x)[1:]}
@@ -216,13 +217,16 @@ def test_a_pinned_tensor_dropped_under_a_kernel_or_a_copy_keeps_its_values(cuda,
     def read(out, values):
         out[0] = values[0]
 
-    bridges.install()
-    loose, out = cupy.cuda.Stream(non_blocking=True), cuda.device_array(1 << 16, "f4")
+    loose = cupy.cuda.Stream(non_blocking=True)
     stream = cuda.external_stream(loose.ptr)
     ways = [lambda tensor: out.copy_to_device(tensor.numpy(), stream)]
-    ways += [lambda tensor: read[1, 1, stream](out, tensor)] * (
-        not MLIR
-    )  # That refuses the tensor.
+    # Without us too, this fails in numba-cuda-mlir, and in numba-cuda with PyTorch 2.16.
+    with contextlib.suppress(Exception):
+        read[1, 1, stream](cuda.device_array(1, "f4"), torch.ones(1, pin_memory=True))
+        ways.append(lambda tensor: read[1, 1, stream](out, tensor))
+    loose.synchronize()
+    bridges.install()
+    out = cuda.device_array(1 << 16, "f4")
     for value, use in enumerate(ways * 3):
         tensor = torch.full((1 << 16,), float(value), pin_memory=True)
         delay(loose, 30_000_000)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bridges
+from bridges._checking import scan
 from bridges._cuda import memory
 from bridges._cuda.context import gpus
 from tests.cli.test_cli import command
@@ -206,3 +207,12 @@ def test_a_plain_install_in_the_script_keeps_the_pool_that_the_run_named(tmp_pat
     program = "import bridges; bridges.install(); import cupy; print(bridges.snapshot().source)"
     (tmp_path / "job.py").write_text(f"{ACTIVATE}\n{program}")
     assert command("run", "--pool", "direct", "job.py", cwd=tmp_path).stdout == "direct\n"
+
+
+def test_the_kernel_that_scans_guards_assembles():
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_75"])
+    nvjitlink.add_data(linker, nvjitlink.InputType.PTX, scan.PTX.encode(), len(scan.PTX), "scan")
+    nvjitlink.complete(linker)
+    assert nvjitlink.get_linked_cubin_size(linker)

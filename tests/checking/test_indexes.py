@@ -9,13 +9,14 @@ import pytest
 
 import bridges
 from tests.fake.on_the_host import running_kernels
+from tests.launches import launches
 from tests.support import FAKE, script
 
 
 @pytest.fixture(autouse=True)
 def _checking(cuda):
     with running_kernels(cuda) if FAKE else contextlib.nullcontext():
-        bridges.install(check=True, fast_launch=not FAKE)
+        bridges.install(check=True)
         yield
 
 
@@ -171,3 +172,28 @@ def test_a_graph_is_checked_after_its_replay_and_a_debug_kernel_says_as_much(cud
         graph.launch()
     with pytest.raises(IndexError, match="index 9 .* kernel put"):
         cuda.jit(put.py_func, debug=True, opt=False)[1, 1](values, 0, 9)
+
+
+def test_the_short_way_launches_the_twin_only_while_checking_is_on(cuda, put):
+    values = cuda.to_device(np.zeros((3, 4), np.int64))
+    with launches() as seen:
+        for is_on in (False, True, False, True):
+            bridges.install(check=is_on)
+            put[1, 1](values, 0, 0)
+            with pytest.raises(IndexError) if is_on else contextlib.nullcontext():
+                put[1, 1](values, 0, 4)
+    assert [whose for whose, *_ in seen] == ["numba", "ours"] * 4
+
+
+@pytest.mark.parametrize("offset", [-512, -1, 1025, 2047])
+def test_a_kernel_that_writes_at_either_end_of_a_guard_is_named(cuda, offset):
+    @cuda.jit
+    def stray(other, values, view):
+        view[0] = 0
+
+    other, values = cuda.device_array(7), cuda.device_array(1025, "u1")
+    stray[1, 1](other, values, values)
+    view = type(values)((1,), (1,), values.dtype, gpu_data=values.gpu_data.view(offset, offset + 1))
+    for _ in range(2):
+        with pytest.raises(bridges.CheckError, match=f"kernel stray .* at byte {offset:,}"):
+            stray[1, 1](other, values, view)

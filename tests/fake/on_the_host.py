@@ -11,6 +11,8 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 
+from bridges._cuda import api
+
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 _READ = re.compile(r'call i32 @"?llvm\.nvvm\.read\.ptx\.sreg\.(\w+\.[xyz])"?\(\)')
 
@@ -18,29 +20,43 @@ _READ = re.compile(r'call i32 @"?llvm\.nvvm\.read\.ptx\.sreg\.(\w+\.[xyz])"?\(\)
 @contextlib.contextmanager
 def running_kernels(cuda):
     """Arguments may be arrays and 64-bit integers."""
-    dispatcher, loaded = cuda.dispatcher, {}
+    api.start()
+    dispatcher, loaded, by_handle = cuda.dispatcher, {}, {}
 
     def launch(stream, config, function, *values):
         kernel = launching[-1]
         if kernel not in loaded:
             loaded[kernel] = _load(kernel)
+        by_handle[int(api.call("cuKernelGetFunction", function.handle))] = kernel, len(values)
+        run(kernel, config.grid, config.block, [getattr(it, "value", it) for it in values])
+
+    def launch_shortly(function, *arguments):
+        if function not in by_handle:
+            return before[2](function, *arguments)
+        (kernel, count), table = by_handle[function], arguments[-2]
+        slots = (ctypes.POINTER(ctypes.c_int64) * count).from_address(table)
+        run(kernel, arguments[:3], arguments[3:6], [slot[0] for slot in slots])
+        return (0,)
+
+    def run(kernel, blocks, threads, values):
         engine, entry = loaded[kernel]
         registers = (ctypes.c_int32 * 12).from_address(engine.get_global_value_address("sregs"))
-        arguments = [ctypes.c_int64(int(getattr(value, "value", value))) for value in values]
-        for block, thread in itertools.product(np.ndindex(config.grid), np.ndindex(config.block)):
-            registers[:] = [*thread, *block, *config.block, *config.grid]
-            entry(*arguments)
+        for block, thread in itertools.product(np.ndindex(blocks), np.ndindex(threads)):
+            registers[:] = [*thread, *block, *threads, *blocks]
+            entry(*[ctypes.c_int64(int(value)) for value in values])
 
     def prepare(kernel, *args):
         launching[:] = [kernel]
         return before[1](kernel, *args)
 
-    launching, before = [], (dispatcher.launch, dispatcher._Kernel._prepare_args)
+    launching = []
+    before = dispatcher.launch, dispatcher._Kernel._prepare_args, api.quick.cuLaunchKernel
+    api.quick.cuLaunchKernel = launch_shortly
     dispatcher.launch, dispatcher._Kernel._prepare_args = launch, prepare
     try:
         yield
     finally:
-        dispatcher.launch, dispatcher._Kernel._prepare_args = before
+        dispatcher.launch, dispatcher._Kernel._prepare_args, api.quick.cuLaunchKernel = before
 
 
 def _load(kernel):

@@ -1,6 +1,7 @@
 """The fake driver's streams and events. What they refuse was checked against an H200."""
 
 import _thread
+import ctypes
 import itertools
 import os
 import threading
@@ -135,12 +136,20 @@ class StreamCalls:
         else:
             self.wait_for(stream, works)
 
+    def cuModuleLoadData(self, ptx):
+        return ptx
+
+    def cuModuleGetFunction(self, module, name):
+        return name.decode()
+
     def cuKernelGetFunction(self, kernel):
         return kernel + 8
 
     def cuLaunchKernel(self, function, *arguments):
-        *sizes, _shared, stream, _values, _extra = arguments
+        *sizes, _shared, stream, values, _extra = arguments
         self._current()
+        if function == "scan":
+            return _scan(sizes[0], sizes[3], *values[0])
         if min(sizes) < 1:
             raise Refusal(INVALID_VALUE)
         self.launch(stream)
@@ -252,3 +261,10 @@ class StreamCalls:
         ended.wait()
         if is_locked:
             self.lock._acquire_restore(state)
+
+
+def _scan(count, threads, table, answer):
+    """What the kernel in `bridges._checking.scan` does, at once."""
+    for start, length in (ctypes.c_uint64 * 2 * count).from_address(table):
+        if set(ctypes.string_at(start, min(length, threads))) != {0xA5}:
+            ctypes.c_uint64.from_address(answer).value = 1

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges._arrays.arguments import Work
+from bridges._arrays.launch import ShortWay
 from bridges._arrays.numbas import NUMBA, NumbaPackage
 from bridges._checking import faults, guards
+from bridges._checking.scan import Scan
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import meaning_of_zero
@@ -18,8 +20,8 @@ from bridges._libraries.numba.indexes import Twins
 
 
 class CheckedLaunches:
-    def __init__(self, numba: NumbaPackage) -> None:
-        self._numba = numba
+    def __init__(self, numba: NumbaPackage, short_way: ShortWay | None) -> None:
+        self._numba, self._short_way = numba, short_way
         self._twins: Twins | None = None
         self._thread = threading.local()  # Its `dispatcher` is the one that is launching.
         self._patches: list[patches.Patch] = []
@@ -32,6 +34,7 @@ class CheckedLaunches:
     def switch(self, is_on: bool) -> None:
         while self._patches:
             self._patches.pop().undo()
+        self._offer(None)
         if is_on and self._module is not None:
             self._patches = [
                 patches.wrap(self._module._Kernel, "launch", self._launch_twin),
@@ -40,6 +43,11 @@ class CheckedLaunches:
 
     def forget(self) -> None:
         self._twins = None
+        self._offer(None)
+
+    def _offer(self, twins: Twins | None) -> None:
+        if self._short_way is not None:
+            self._short_way.twins = twins
 
     def raise_any(self) -> None:
         if self._twins is not None:
@@ -48,15 +56,15 @@ class CheckedLaunches:
     def launch(
         self, work: Work, stream: int, original: Callable[..., Any], config: Any, *given: Any
     ) -> Any:
-        """The blocks of `work` are known by now."""
+        """The blocks of `work` are known by now. `original` may return False, for no launch."""
         dispatcher = getattr(config, "dispatcher", None) or config._dispatcher
         gpu, stream = gpus[work.device], stream or meaning_of_zero()
         with gpu.working():
             if self._twins is None and self._module is not None:
                 self._twins = Twins(self._numba)
-            is_captured = graphs.is_capturing(stream)
-        if not is_captured:
-            _read_guards(work, stream, "")  # What is there already is not this kernel's fault.
+            self._offer(self._twins)
+            table = guards.table_for(work.blocks, work.device)
+            scan = None if graphs.is_capturing(stream) else Scan(gpu, stream, table)
         try:
             self._thread.dispatcher = dispatcher
             result = original(config, *given)
@@ -65,8 +73,13 @@ class CheckedLaunches:
             raise
         finally:
             self._thread.dispatcher = None
-        if not is_captured:
-            _read_guards(work, stream, dispatcher.py_func.__name__)
+            if scan is not None:
+                with gpu.working():
+                    had_changed, has_changed = scan.finish()
+                if has_changed:  # What was there already is not this kernel's fault.
+                    name = "" if had_changed else dispatcher.py_func.__name__
+                    guards.read_arguments(work.blocks, name)
+        if scan is not None and result is not False:
             self.raise_any()
             faults.raise_any()
         return result
@@ -89,9 +102,3 @@ class CheckedLaunches:
                 handle = kernel._codelibrary.get_cufunc().handle
                 gpus[api.current_device()].allow_shared_memory(handle, sharedmem)
         return original(kernel, args, griddim, blockdim, stream, sharedmem)
-
-
-def _read_guards(work: Work, stream: int, culprit: str) -> None:
-    with gpus[work.device].working():
-        gpus[work.device].synchronize(stream)
-    guards.read_arguments(work.blocks, culprit)

@@ -21,6 +21,8 @@ cdef class Launches:
     cdef _launch_for_all(self, original, config, tuple given)
     @cython.locals(short_way=ShortWay, call=Call)
     cdef bint _try_short_way(self, config, tuple given, stream) except -1
+    @cython.locals(short_way=ShortWay, call=Call)
+    cpdef bint launch_shortly(self, config, tuple given, stream) except -1
     @cython.locals(short_way=ShortWay)
     cdef _launch_by_numba(self, Work work, stream, original, config, given, passed)
     @cython.locals(work=Work)

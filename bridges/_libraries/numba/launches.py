@@ -90,6 +90,15 @@ class Launches:
 
     def _try_short_way(self, config: Any, given: tuple[Any, ...], stream: int) -> bool:
         short_way = self.short_way
+        if short_way is None or self.checked is None:
+            return self.launch_shortly(config, given, stream)
+        call = short_way.read(given)
+        if call is None or call.others:  # Their blocks are not known until the launch begins.
+            return False
+        return bool(self.checked(call, stream, self.launch_shortly, config, given, stream))
+
+    def launch_shortly(self, config: Any, given: tuple[Any, ...], stream: int) -> bool:
+        short_way = self.short_way
         call = None if short_way is None else short_way.launch(config, given, stream)
         if call is not None:
             self.arguments.after(call)

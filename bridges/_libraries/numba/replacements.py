@@ -37,10 +37,10 @@ class Replacements:
         self.checked: CheckedLaunches | None = None
         with patches.feature(library, _KEEPING):
             self._prepare_launches()
-        with patches.feature(library, "checking its launches"):
-            self.checked = CheckedLaunches(numba)
         with patches.feature(library, "faster launches"):
             self._prepare_short_way()
+        with patches.feature(library, "checking its launches"):
+            self.checked = CheckedLaunches(numba, self._short_way)
         with patches.feature(library, "faster slices, copies and fills"):
             self._prepare_methods()
         with patches.feature(library, "faster new arrays"):
@@ -50,7 +50,7 @@ class Replacements:
         launches, checked = self._launches, self.checked if options.wrap else None
         if launches is not None:
             launches.arguments.is_safe = options.stream_safe
-            launches.short_way = self._short_way if options.fast_launch and not checked else None
+            launches.short_way = self._short_way if options.fast_launch else None
             launches.checked = checked.launch if checked else None
         if self.checked is not None:
             self.checked.switch(checked is not None)
