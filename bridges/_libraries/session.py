@@ -19,7 +19,7 @@ from bridges._checking import guards
 from bridges._cuda import presence
 from bridges._cuda.memory import StreamOrderedPool
 from bridges._libraries import raw_calls
-from bridges._libraries.cudf import REPLACE_ALLOCATORS_ON_IMPORT
+from bridges._libraries.cudf import ACCELERATORS, REPLACE_ALLOCATORS_ON_IMPORT, make_way_for
 from bridges._libraries.loading import load_library
 from bridges._libraries.torch import backend
 from bridges._pool import borrowed, pinned, release
@@ -52,6 +52,8 @@ def _watch() -> None:
         wrapt.register_post_import_hook(functools.partial(_on_import, name), library.module)
     for module in REPLACE_ALLOCATORS_ON_IMPORT:
         wrapt.register_post_import_hook(_take_back, module)
+    for module in ACCELERATORS:
+        wrapt.register_post_import_hook(make_way_for, module)
     wrapt.register_post_import_hook(_choose_torchs_backend, backend.EARLY_MODULE)
     raw_calls.watch()
 

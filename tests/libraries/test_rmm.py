@@ -189,10 +189,13 @@ def test_rmms_log_is_complete_at_exit(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["auto", "cupy"])
-def test_cudf_pandas_started_after_install_keeps_its_managed_memory(tmp_path, name):
-    (tmp_path / "cudf").mkdir()
-    (tmp_path / "cudf" / "__init__.py").touch()
-    (tmp_path / "cudf" / "pandas.py").write_text(
+@pytest.mark.parametrize("module", ["cudf.pandas", "cuml.accel"])
+def test_an_accelerator_started_after_install_keeps_its_managed_memory(tmp_path, name, module):
+    (tmp_path / "cudf").mkdir(), (tmp_path / "cuml/accel").mkdir(parents=True)
+    (tmp_path / "cudf/__init__.py").touch()
+    (tmp_path / "cuml/__init__.py").write_text("import cuml.accel")
+    (tmp_path / "cuml/accel/__init__.py").write_text("from cuml.accel.core import install")
+    (tmp_path / ("cudf/pandas.py" if "pandas" in module else "cuml/accel/core.py")).write_text(
         "from rmm import mr\n"
         "def install():\n"
         "    if isinstance(mr.get_current_device_resource(), mr.CudaMemoryResource):\n"
@@ -206,10 +209,10 @@ def test_cudf_pandas_started_after_install_keeps_its_managed_memory(tmp_path, na
         cuda.current_context()
         sys.path.insert(0, {str(tmp_path)!r})
         bridges.install({name!r}).snapshot()
-        import cudf.pandas
+        import {module}
         told = pytest.warns(RuntimeWarning, match="rmm is not on the shared pool")
         with told if {name == "cupy"} else contextlib.nullcontext():
-            cudf.pandas.install()
+            {module}.install()
         buffer = allocate("rmm", 100)
         assert bridges.snapshot().libraries["rmm"].shared == {name == "auto"}
         assert memory.locate(buffer.ptr).host_visible

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import rmm
-import wrapt
 
 from bridges._base.leak import leak
 from bridges._base.sizes import pretty
@@ -65,7 +64,6 @@ class RmmLibrary(Library):
         with patches.feature(self, "following rmm.reinitialize()"):
             # RMM's own hook would be called before the new resources exist.
             patches.wrap(rmm.rmm, "_initialize", self._reinitialize)
-        wrapt.register_post_import_hook(self._watch_cudf_pandas, "cudf.pandas")
         atexit.register(self.detach)  # RMM flushes only a log that it finds on top.
 
     def wrapped(self, device: int) -> bool:
@@ -225,11 +223,11 @@ class RmmLibrary(Library):
             in_use = [*self.ours.values(), *self._callbacks.values()]
             self._kept = [(each, count) for each, count in self._kept if each in in_use or count()]
 
-    def _watch_cudf_pandas(self, module: Any) -> None:
-        with patches.feature(self, "leaving cudf.pandas its managed memory"):
-            patches.wrap(module, "install", self._start_cudf_pandas)
+    def watch_accelerator(self, module: Any) -> None:
+        with patches.feature(self, f"leaving {module.__name__} its managed memory"):
+            patches.wrap(module, "install", self._start_accelerator)
 
-    def _start_cudf_pandas(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _start_accelerator(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """It sets up managed memory only over RMM's default resource, so ours steps aside."""
         if self.pool is not None:
             self.detach()
