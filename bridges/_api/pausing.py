@@ -118,7 +118,8 @@ def _leave(seats: list[room.Seat], snapshots: dict[int, Snapshot], current: int)
             snapshots_at_pause[device] = dataclasses.replace(now, _is_paused=True)
         snapshots_at_pause[None] = snapshots_at_pause.get(current) or snapshots_at_pause[device]
         for seat in seats:
-            seat.measure()
+            with contextlib.suppress(StateError):  # Then the figure from before the pause stands.
+                seat.measure()
         return sum(seat.nbytes for seat in seats)
 
 

@@ -13,6 +13,7 @@ from bridges._base.sizes import GIB
 from bridges._base.weak import WeakSet
 from bridges._checking import faults, patterns, scan
 from bridges._checking.patterns import GUARD, UNSET, Span
+from bridges._cuda.context import Gpu
 from bridges._pool.block import Block, observers
 from bridges._pool.device import DevicePool
 from bridges._pool.source import Region, Source, Usage
@@ -123,10 +124,9 @@ class Guards(Source):
             pool.call_held(lambda: self._read_guards(self._live, ""))
             pool.call_held(lambda: self._read_freed(self._freed))
 
-    def read(self, regions: list[Region], culprit: str) -> None:
-        """The caller has waited for the work on these."""
-        blocks = [region.handle for region in regions]
-        self._pool.call_held(lambda: self._read_guards(self._live.intersection(blocks), culprit))
+    def read(self, region: Region, culprit: str) -> None:
+        """The caller has waited for the work on it."""
+        self._pool.call_held(lambda: self._read_guards(self._live & {region.handle}, culprit))
 
     def _read_guards(self, blocks: Iterable[_Watched], culprit: str) -> None:
         pairs = [(watched, guard) for watched in blocks for guard in watched.guards()]
@@ -186,19 +186,27 @@ def _watched_in(block: Block) -> _Watched | None:
 _lines = _Lines()
 
 
-def table_for(blocks: list[Block], device: int) -> bytes:
-    """What a `Scan` on that device needs. Any other device's guards are read at their free."""
-    regions = {block._region for block in blocks}
-    ours = [each for each in regions if each is not None and type(each.handle) is _Watched]
-    return b"".join([each.handle.table for each in ours if each.source.device == device])
+class GuardsOfLaunch:
+    """The guards of one launch's blocks. Those on other devices are read at their free.
 
+    Make this before the launch, and `finish` it afterwards. The device must be `working()`.
+    """
 
-def read_arguments(blocks: list[Block], culprit: str) -> None:
-    """Note each fault in the guards of these blocks. `culprit` is the kernel that has just run."""
-    regions = [block._region for block in blocks if block._region is not None]
-    for guards in {region.source for region in regions}:
-        if isinstance(guards, Guards):
-            guards.read(regions, culprit)
+    def __init__(self, blocks: list[Block], gpu: Gpu, stream: int) -> None:
+        self._regions = [
+            region
+            for region in {block._region for block in blocks}
+            if region and type(region.handle) is _Watched and region.source.device == gpu.device
+        ]
+        self._scan = scan.Scan(gpu, stream, b"".join([it.handle.table for it in self._regions]))
+
+    def finish(self, kernel: str) -> None:
+        """Wait, and note each fault. What was there before is not the kernel's."""
+        before, now = self._scan.finish()
+        for place, region in enumerate(self._regions) if 1 in now else ():
+            both = slice(2 * place, 2 * place + 2)
+            if 1 in now[both] and isinstance(region.source, Guards):
+                region.source.read(region, "" if 1 in before[both] else kernel)
 
 
 def note_lines(is_on: bool) -> None:

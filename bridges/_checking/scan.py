@@ -9,23 +9,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+from collections import defaultdict
 from typing import Any
 
 from bridges._checking.patterns import GUARD, Span
 from bridges._cuda import api, memory
 from bridges._cuda.context import Gpu
 
-LONGEST_GUARD = 1024  # Each byte has a thread, and each guard a block of threads.
+_LONGEST_GUARD = 1024  # Each byte has a thread, and each guard a block of threads.
 _ENTRY = struct.Struct("2Q")  # A guard's address and length.
-_ANSWERS = ctypes.c_int64 * 2
-# A launch has at most 32 KiB of arguments, of which each array takes more than its two entries.
-_TABLE_BYTES = 32 << 10
+_LEAST_BYTES = 4096
 _POINTERS = ctypes.c_void_p, ctypes.c_void_p
 PTX = f"""
 .version 6.0
 .target sm_50
 .address_size 64
-.visible .entry scan(.param .u64 table, .param .u64 answer) {{
+.visible .entry scan(.param .u64 table, .param .u64 answers) {{
     .reg .u64 %entry, %start, %length, %offset, %answer;
     .reg .u32 %guard, %thread, %value;
     .reg .pred %is_done;
@@ -42,8 +41,10 @@ PTX = f"""
     ld.u8 %value, [%start];
     setp.eq.u32 %is_done, %value, {GUARD & 0xFF};
     @%is_done ret;
-    ld.param.u64 %answer, [answer];
-    st.u64 [%answer], 1;
+    ld.param.u64 %answer, [answers];
+    mad.wide.u32 %answer, %guard, 1, %answer;
+    mov.u32 %value, 1;
+    st.u8 [%answer], %value;
     ret;
 }}
 """
@@ -54,38 +55,42 @@ def table_of(guards: list[Span]) -> bytes:
 
 
 class Scan:
-    """Make this before the launch, and `finish` it afterwards. The device must be `working()`."""
+    """Make this before the launch, and `finish` it afterwards. The device must be `working()`.
+
+    Its pinned buffer has the table, and then a byte for each guard from each of the two looks.
+    """
 
     def __init__(self, gpu: Gpu, stream: int, table: bytes) -> None:
         self._gpu, self._stream, self._count = gpu, stream, len(table) // _ENTRY.size
-        self._function, self._spare = _prepared(gpu)
+        contents = table + bytes(2 * self._count)
+        size = max(_LEAST_BYTES, 1 << len(contents).bit_length())
+        self._function, spare_by_size = _prepared(gpu)
+        self._spare = spare_by_size[size]
         try:
             self._address = self._spare.pop()
         except IndexError:
-            self._address = memory.allocate_pinned(_TABLE_BYTES + ctypes.sizeof(_ANSWERS))
-        ctypes.memmove(self._address, table, len(table))
-        self._answers = _ANSWERS.from_address(self._address + _TABLE_BYTES)
-        self._answers[:] = [0, 0]
-        self._queue(0)
+            self._address = memory.allocate_pinned(size)
+        ctypes.memmove(self._address, contents, len(contents))
+        self._answers = self._address + len(table)
+        self._queue(self._answers)
 
-    def finish(self) -> tuple[bool, bool]:
-        """Wait, and tell whether a guard had changed before the launch, and whether one has now."""
-        self._queue(1)
+    def finish(self) -> tuple[bytes, bytes]:
+        """Wait. For each guard, tell whether it had changed before the launch, and has now."""
+        self._queue(self._answers + self._count)
         self._gpu.synchronize(self._stream)
-        before, now = self._answers
+        answers = ctypes.string_at(self._answers, 2 * self._count)
         self._spare.append(self._address)
-        return bool(before), bool(now)
+        return answers[: self._count], answers[self._count :]
 
-    def _queue(self, number: int) -> None:
+    def _queue(self, answers: int) -> None:
         if self._count:
-            sizes = self._count, 1, 1, LONGEST_GUARD, 1, 1
-            values = self._address, self._address + _TABLE_BYTES + 8 * number
+            sizes, values = (self._count, 1, 1, _LONGEST_GUARD, 1, 1), (self._address, answers)
             arguments = self._stream, (values, _POINTERS), 0
             api.call("cuLaunchKernel", self._function, *sizes, 0, *arguments)
 
 
 @functools.cache
-def _prepared(gpu: Gpu) -> tuple[Any, list[int]]:
+def _prepared(gpu: Gpu) -> tuple[Any, defaultdict[int, list[int]]]:
     """The kernel, and the pinned buffers that no scan is using. A reset ends them all."""
     module = api.call("cuModuleLoadData", PTX.encode() + b"\0")
-    return api.call("cuModuleGetFunction", module, b"scan"), []
+    return api.call("cuModuleGetFunction", module, b"scan"), defaultdict(list)

@@ -41,7 +41,7 @@ def look_from_outside(card: str) -> Any:
     """The driver holds up NVML too in a process that is paused, so another process asks."""
     command = [sys.executable, "-I", "-S", nvml.__file__, card, *map(str, sys.path)]
     try:
-        return json.loads(subprocess.check_output(command, start_new_session=True))
+        return json.loads(subprocess.check_output(command, start_new_session=True, timeout=30))
     except (OSError, ValueError, subprocess.SubprocessError):
         return None, []
 

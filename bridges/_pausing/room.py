@@ -59,10 +59,10 @@ class Watch:
 
     def try_in_turn(self, restore: Callable[[], Result]) -> Result | None:
         """Call `restore` if there is room. If not, nap and return None, or raise at the timeout."""
-        with _turn() as is_ours:
-            obstacles = [obstacle for card in self._cards if (obstacle := card.obstacle())]
-            if is_ours and not obstacles:
-                return restore()
+        if not (obstacles := self._obstacles()):  # One that has to wait must not keep the turn.
+            with _turn() as is_ours:
+                if is_ours and not (obstacles := self._obstacles()):
+                    return restore()
         waited = time.monotonic() - self._began
         line = "; ".join(obstacles) or "another process is resuming"
         if self._timeout is not None and waited >= self._timeout:
@@ -74,6 +74,12 @@ class Watch:
             print(f"bridges: waiting to resume: {line}.", file=sys.stderr)
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         return None
+
+    def _obstacles(self) -> list[str]:
+        try:
+            return [obstacle for card in self._cards if (obstacle := card.obstacle())]
+        except StateError:  # It answered before the pause, so it may well do so again.
+            return ["NVML does not answer"]
 
 
 class _Card:

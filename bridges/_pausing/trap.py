@@ -7,6 +7,7 @@ page which is gone until the restore, so the process would die with all its stat
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
 import sys
 import threading
@@ -23,7 +24,7 @@ class Trap:
     """
 
     def __init__(self) -> None:
-        self.has_caught = False
+        self.has_caught, self._process = False, os.getpid()
         self._removed = threading.Event()
         self._libc, self._before = ctypes.CDLL(None), ctypes.create_string_buffer(_SIGACTION_BYTES)
         self._libc.sigaction(signal.SIGSEGV, None, self._before)
@@ -31,14 +32,18 @@ class Trap:
         self._libc.signal(signal.SIGSEGV, _handler)
 
     def remove(self) -> None:
-        self._libc.sigaction(signal.SIGSEGV, self._before, None)
+        now = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        self._libc.sigaction(signal.SIGSEGV, None, now)
+        # The handler is the first field. One that the program has set meanwhile stays.
+        if ctypes.c_void_p.from_buffer(now).value == ctypes.cast(_handler, ctypes.c_void_p).value:
+            self._libc.sigaction(signal.SIGSEGV, self._before, None)
         self._removed.set()
 
     def hold(self) -> None:
         """Python runs here inside the faulting call, so other threads can have the GIL."""
         self.has_caught = True
-        if sys.is_finalizing():  # No thread is left that could resume.
-            self.remove()
+        if self._removed.is_set() or self._process != os.getpid() or sys.is_finalizing():
+            self.remove()  # There is no resuming to wait for.
         self._removed.wait()
 
 

@@ -307,6 +307,9 @@ class _ThreadEnd:
     def __init__(self, streams: Streams) -> None:
         self._streams, self._thread, self._process = streams, _this_thread(), os.getpid()
         self.has_own_stream = False
+        # In a thread that C has started, this dies after each call into Python.
+        mine = [each for each in threading.enumerate() if each.ident == self._thread]
+        self._is_pythons = any([not each.name.startswith("Dummy-") for each in mine])
 
     def __del__(self) -> None:
         try:
@@ -317,7 +320,7 @@ class _ThreadEnd:
                 self._streams._switch(self._thread, None)
             gpu = self._streams.gpu
             if self.has_own_stream and gpu.uses_drivers_pool and self._thread == _this_thread():
-                if not sys.is_finalizing():
+                if self._is_pythons and not sys.is_finalizing():
                     gpu.outlast_own_stream()
         except BaseException as error:
             absorb(error)

@@ -1,6 +1,7 @@
 """In the checking mode, a write outside an array or after its free is reported."""
 
 import inspect
+import re
 
 import cupy
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import bridges
 from bridges._checking import scan
+from bridges._checking.guards import GuardsOfLaunch
 from bridges._cuda import memory
 from bridges._cuda.context import gpus
 from tests.cli.test_cli import command
@@ -216,3 +218,30 @@ def test_the_kernel_that_scans_guards_assembles():
     nvjitlink.add_data(linker, nvjitlink.InputType.PTX, scan.PTX.encode(), len(scan.PTX), "scan")
     nvjitlink.complete(linker)
     assert nvjitlink.get_linked_cubin_size(linker)
+
+
+def test_a_kernel_is_named_for_a_tensors_block_beside_one_that_was_damaged(fake, cuda, monkeypatch):
+    bridges.install(check=True)
+    kernel, queue = cuda.jit(lambda first, second: None)[1, 1], fake.run
+    damaged, array = allocate("numba", 32), allocate("numba", 64)
+    tensor = bridges.to_torch(array)
+    kernel(damaged, tensor), kernel(damaged, tensor)
+    poke(address(damaged) + 32)
+    monkeypatch.setattr(fake, "run", lambda *args: poke(address(array) + 64) or queue(*args))
+    with pytest.raises(bridges.CheckError) as caught:
+        kernel(damaged, tensor)
+    assert re.search("Something .* 32 bytes", str(caught.value))
+    assert re.search("The kernel <lambda> .* 64 bytes", str(caught.value))
+
+
+def test_any_number_of_blocks_can_be_scanned():
+    pool = bridges.install(check=True)
+    blocks = [pool.allocate(8) for _ in range(1100)]
+    with gpus[0].working():
+        guards = GuardsOfLaunch(blocks, gpus[0], 1)
+        poke(blocks[-1].ptr + 8)
+        guards.finish("last")
+    with pytest.raises(bridges.CheckError, match="^The kernel last wrote past"):
+        bridges.check()
+    for block in blocks:
+        block.release()

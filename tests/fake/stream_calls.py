@@ -263,8 +263,8 @@ class StreamCalls:
             self.lock._acquire_restore(state)
 
 
-def _scan(count, threads, table, answer):
+def _scan(count, threads, table, answers):
     """What the kernel in `bridges._checking.scan` does, at once."""
-    for start, length in (ctypes.c_uint64 * 2 * count).from_address(table):
+    for place, (start, length) in enumerate((ctypes.c_uint64 * 2 * count).from_address(table)):
         if set(ctypes.string_at(start, min(length, threads))) != {0xA5}:
-            ctypes.c_uint64.from_address(answer).value = 1
+            ctypes.memset(answers + place, 1, 1)

@@ -366,3 +366,30 @@ def test_a_call_that_reads_a_page_which_has_gone_resumes_even_with_the_gil_held(
 def test_any_other_fault_ends_the_process_through_its_own_handler():
     done = run("-X", "faulthandler", "-c", f"{FAULT}ctypes.string_at(8)")
     assert done.returncode == -signal.SIGSEGV and "Fatal Python error" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("steps", "has_traceback"),
+    [
+        ("faulthandler.enable(); bridges.resume()", True),
+        ("faulthandler.enable(); bridges.resume(); faulthandler.disable()", False),
+        ("os.fork() and os.wait() and os.abort()", False),
+    ],
+)
+def test_a_real_fault_does_not_hang_under_a_later_handler_or_in_a_child(steps, has_traceback):
+    done = run("-c", f"{FAULT}import faulthandler, os\n{steps}\nctypes.string_at(8)", timeout=60)
+    assert done.returncode < 0 and ("Fatal Python error" in done.stderr) == has_traceback
+
+
+def test_one_failed_look_only_delays_and_one_that_must_wait_keeps_no_turn(fake, monkeypatch):
+    bridges.install()
+    array = allocate("cupy", MIB)
+    bridges.pause()
+    look, answers = processes.look_from_outside, [(None, [])]
+    monkeypatch.setattr(processes, "look_from_outside", lambda it: (answers or [look(it)]).pop())
+    fake.neighbours = {1: CARD_BYTES}
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="and we need"):
+        patch.setattr(room, "_turn", None)
+        bridges.resume(timeout=0.3)
+    fake.neighbours = {}
+    assert bridges.resume() >= array.size and not answers

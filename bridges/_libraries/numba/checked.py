@@ -9,8 +9,8 @@ from typing import Any
 from bridges._arrays.arguments import Work
 from bridges._arrays.launch import ShortWay
 from bridges._arrays.numbas import NUMBA, NumbaPackage
-from bridges._checking import faults, guards
-from bridges._checking.scan import Scan
+from bridges._checking import faults
+from bridges._checking.guards import GuardsOfLaunch
 from bridges._cuda import api, graphs
 from bridges._cuda.context import gpus
 from bridges._cuda.streams import meaning_of_zero
@@ -62,9 +62,9 @@ class CheckedLaunches:
         with gpu.working():
             if self._twins is None and self._module is not None:
                 self._twins = Twins(self._numba)
-            self._offer(self._twins)
-            table = guards.table_for(work.blocks, work.device)
-            scan = None if graphs.is_capturing(stream) else Scan(gpu, stream, table)
+            self._offer(self._twins if self._patches else None)  # Checking may just have ended.
+            is_captured = graphs.is_capturing(stream)
+            guards = None if is_captured else GuardsOfLaunch(work.blocks, gpu, stream)
         try:
             self._thread.dispatcher = dispatcher
             result = original(config, *given)
@@ -73,13 +73,10 @@ class CheckedLaunches:
             raise
         finally:
             self._thread.dispatcher = None
-            if scan is not None:
+            if guards is not None:
                 with gpu.working():
-                    had_changed, has_changed = scan.finish()
-                if has_changed:  # What was there already is not this kernel's fault.
-                    name = "" if had_changed else dispatcher.py_func.__name__
-                    guards.read_arguments(work.blocks, name)
-        if scan is not None and result is not False:
+                    guards.finish(dispatcher.py_func.__name__)
+        if not is_captured and result is not False:
             self.raise_any()
             faults.raise_any()
         return result

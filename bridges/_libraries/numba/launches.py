@@ -93,7 +93,7 @@ class Launches:
         if short_way is None or self.checked is None:
             return self.launch_shortly(config, given, stream)
         call = short_way.read(given)
-        if call is None or call.others:  # Their blocks are not known until the launch begins.
+        if call is None or call.others or call.tensors:  # Their blocks are not yet known.
             return False
         return bool(self.checked(call, stream, self.launch_shortly, config, given, stream))
 
