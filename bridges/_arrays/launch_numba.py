@@ -26,10 +26,8 @@ class NumbaPlan(Plan):
         # The driver would look this up in every launch. It lasts until the device is reset.
         self._gpu = gpus[device]
         self._handle = int(api.call("cuKernelGetFunction", int(self._function.handle)))
-        self._count_of_overloads, self._can_compile = (
-            len(dispatcher.overloads),
-            dispatcher._can_compile,
-        )
+        self._count_of_overloads = len(dispatcher.overloads)
+        self._can_compile = dispatcher._can_compile
         self._first_overload = next(iter(dispatcher.overloads.values()))
         self._pack_into = struct.Struct(formats).pack_into
         self._count = struct.calcsize(formats) // SLOT_BYTES

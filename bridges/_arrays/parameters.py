@@ -148,7 +148,9 @@ class Reader:
             return self._add_layout(call, found, ptr or 0)
         code = kernel_type(array)._code
         key = attributes["shape"], attributes["strides"], attributes["size"], code
-        found = self._layouts.get(key) or self._remember(key, code, _values_of(array))
+        found = self._layouts.get(key) or self._remember(
+            key, code, _plain_values(array.size, array.dtype.itemsize, array.shape, array.strides)
+        )
         return self._add_layout(call, found, ptr)
 
     def _add_cupys(self, call: Call, array: Any) -> bool:
@@ -201,7 +203,7 @@ class Reader:
         if min(shape, default=0) > 1 and has_plain_strides:
             orders = [strides == layout.checked(shape, dtype, None, o).strides for o in "CF"]
             kind: Any = len(shape), *orders
-            values = [0, 0, math.prod(shape), itemsize, 0, *shape, *strides]
+            values = _plain_values(math.prod(shape), itemsize, shape, strides)
         else:
             # Libraries differ in how they export axes of length 0 or 1 and odd strides. So Numba
             # is asked what it makes of this layout.
@@ -234,5 +236,6 @@ class Reader:
         return kind in self._other_classes
 
 
-def _values_of(array: Any) -> list[int]:
-    return [0, 0, array.size, array.dtype.itemsize, 0, *array.shape, *array.strides]
+def _plain_values(size: int, itemsize: int, shape: Any, strides: Any) -> list[int]:
+    """What numba-cuda passes for an array, with 0 in the place of its address."""
+    return [0, 0, size, itemsize, 0, *shape, *strides]

@@ -63,7 +63,7 @@ class Streams:
                 return self._in_capture(handle)
             number = id_of(handle)
         if handle == PER_THREAD:
-            self._thread_end().has_own_stream = True
+            self._thread_end().note_own_stream()
         stream = self._by_id.get(number)
         if stream is None:
             if len(self._by_id) >= _MOST_REMEMBERED:
@@ -306,10 +306,13 @@ class _ThreadEnd:
 
     def __init__(self, streams: Streams) -> None:
         self._streams, self._thread, self._process = streams, _this_thread(), os.getpid()
-        self.has_own_stream = False
-        # In a thread that C has started, this dies after each call into Python.
-        mine = [each for each in threading.enumerate() if each.ident == self._thread]
-        self._is_pythons = any([not each.name.startswith("Dummy-") for each in mine])
+        self._may_outlast: bool | None = None  # It is None until the per-thread stream is used.
+
+    def note_own_stream(self) -> None:
+        """In a thread that C has started, this object dies after each call into Python."""
+        if self._may_outlast is None:
+            mine = [each for each in threading.enumerate() if each.ident == self._thread]
+            self._may_outlast = any([not each.name.startswith("Dummy-") for each in mine])
 
     def __del__(self) -> None:
         try:
@@ -319,9 +322,9 @@ class _ThreadEnd:
             if self._thread in self._streams.current:
                 self._streams._switch(self._thread, None)
             gpu = self._streams.gpu
-            if self.has_own_stream and gpu.uses_drivers_pool and self._thread == _this_thread():
-                if self._is_pythons and not sys.is_finalizing():
-                    gpu.outlast_own_stream()
+            is_ending_here = self._thread == _this_thread() and not sys.is_finalizing()
+            if self._may_outlast and gpu.uses_drivers_pool and is_ending_here:
+                gpu.outlast_own_stream()
         except BaseException as error:
             absorb(error)
 

@@ -54,14 +54,15 @@ def _calls() -> dict[str, Call]:
 
 
 def _calls_beside_torch() -> dict[str, Call]:
+    if not importlib.util.find_spec("torch"):
+        return {}
+    torch = importlib.import_module("torch")
+
     def step() -> None:
         torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
         cupy.empty(1 << 20, np.uint8)
         cupy.get_default_memory_pool().free_all_blocks()
 
-    if not importlib.util.find_spec("torch"):
-        return {}
-    torch = importlib.import_module("torch")
     return {"a tensor, a CuPy array and free_all_blocks()": step}
 
 

@@ -43,7 +43,7 @@ class Meter:
         if not self._may_reset:  # JAX's own mark cannot be reset, so it shows only a new record.
             self.used, self._peak, self._count = self._figures()
             return max(before, self.used, self._peak * (self._peak > peak_before)), self.used
-        high, now = self._read_the_drivers_pool(self._device)
+        high, now = self._read_the_drivers_pool()
         # JAX's figures are slow to read, but leave other code out.
         if high > now or now != self._in_drivers:
             self._in_drivers, (self.used, self._peak, self._count) = now, self._figures()
@@ -51,9 +51,10 @@ class Meter:
             return max(before, self.used), self.used
         return min(self.used + max(0, high - now), self._peak), self.used
 
-    def _read_the_drivers_pool(self, number: int) -> tuple[int, int]:
-        with gpus[number].working():  # These calls would break another thread's strict capture.
-            pool = self._drivers = self._drivers or StreamOrderedPool(number, default=True)
+    def _read_the_drivers_pool(self) -> tuple[int, int]:
+        # Otherwise these calls would break another thread's strict capture.
+        with gpus[self._device].working():
+            pool = self._drivers = self._drivers or StreamOrderedPool(self._device, default=True)
             high, now = pool.read("USED_MEM_HIGH"), pool.read("USED_MEM_CURRENT")
             if high > now:
                 pool.restart_peak()

@@ -117,11 +117,8 @@ class TorchLibrary(Library):
     def keep_within(self, budget: Budget) -> None:
         if self._cap is None or not self._is_counted(budget.device):
             return
-        device, stores, is_async = (
-            budget.device,
-            budget.by_store(),
-            backend.current() == backend.ASYNC,
-        )
+        device, stores = budget.device, budget.by_store()
+        is_async = backend.current() == backend.ASYNC
         own = int(StreamOrderedPool(device, default=True).handle) if is_async else source.STORE
         others = sum([nbytes for store, nbytes in stores.items() if store != own])
         if not is_async:  # What JAX has idle goes back when it is in the way.
