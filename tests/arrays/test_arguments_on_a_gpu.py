@@ -1,6 +1,5 @@
 """Real tensors, columns and JAX arrays as the arguments of real kernels."""
 
-import contextlib
 import gc
 import importlib
 
@@ -9,7 +8,7 @@ import pytest
 
 import bridges
 from tests.races import delay
-from tests.support import GIB, MIB, script
+from tests.support import GIB, MIB, MLIR, script
 
 pytestmark = pytest.mark.gpu
 WAYS = {"bare": lambda cuda, x: x, "as_cuda_array": lambda cuda, x: cuda.as_cuda_array(x)[1:]}
@@ -220,10 +219,12 @@ def test_a_pinned_tensor_dropped_under_a_kernel_or_a_copy_keeps_its_values(cuda,
     loose = cupy.cuda.Stream(non_blocking=True)
     stream = cuda.external_stream(loose.ptr)
     ways = [lambda tensor: out.copy_to_device(tensor.numpy(), stream)]
-    # Without us too, this fails in numba-cuda-mlir, and in numba-cuda with PyTorch 2.16.
-    with contextlib.suppress(Exception):
-        read[1, 1, stream](cuda.device_array(1, "f4"), torch.ones(1, pin_memory=True))
-        ways.append(lambda tensor: read[1, 1, stream](out, tensor))
+    if not MLIR:  # That refuses the tensor.
+        try:
+            read[1, 1, stream](cuda.device_array(1, "f4"), torch.ones(1, pin_memory=True))
+            ways.append(lambda tensor: read[1, 1, stream](out, tensor))
+        except AssertionError as error:  # So does PyTorch 2.16, without us too.
+            assert "stream should be None on cpu" in str(error)
     loose.synchronize()
     bridges.install()
     out = cuda.device_array(1 << 16, "f4")
