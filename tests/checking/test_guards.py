@@ -288,7 +288,9 @@ def test_a_launch_with_a_tensor_can_be_captured_on_another_stream(fake, cuda):
 
 def test_guarded_blocks_are_not_tracked_as_tensors():
     bridges.install("torch", check=True)
+    with bridges.track() as before:
+        pass  # Other tests leave tensors behind, such as the workspace of cuBLAS.
     earlier, _ = allocate("cupy", MIB), allocate("cupy", 2 * MIB).size
     with bridges.track() as t:
         allocate("numba", MIB)
-    assert t.peak_bytes == earlier.size + MIB
+    assert t.peak_bytes - before.peak_bytes == earlier.size + MIB
