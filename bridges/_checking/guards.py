@@ -71,6 +71,7 @@ class Guards(Source):
         self.reusable = False
         self._pool, self._gpu = pool, pool.streams.gpu
         self._live: set[_Watched] = set()
+        self._unfilled: set[_Watched] = set()  # After Ctrl-C, a later call finishes their frees.
         self._freed: deque[_Watched] = deque()
         self._outer_bytes = self._freed_bytes = 0
         self.starts: set[int] = set()  # Those of the outer regions, of live and of freed blocks.
@@ -96,12 +97,7 @@ class Guards(Source):
         if self.lost or watched not in self._live:
             leak(watched)
             return
-        self._pool.streams.waits.for_all()
-        self._read_guards([watched], "")
-        patterns.fill(self._gpu, [watched.whole()])
-        self._live.remove(watched)
-        self._freed.append(watched)
-        self._freed_bytes += watched.outer.size
+        self._unfilled.add(watched)
         card_bytes = self._pool.limit or self._pool.card_bytes
         is_on = self._pool.supply.wrapper is self
         self._keep_freed(min(GIB, card_bytes // 32) if is_on else 0)
@@ -115,8 +111,8 @@ class Guards(Source):
 
     def close(self) -> None:
         super().close()
-        leak([self._live, self._freed])
-        self.starts.clear()
+        leak([self._live, self._unfilled, self._freed])
+        self.starts, self._unfilled = set(), set()
         self._live, self._freed, self._freed_bytes = set(), deque(), 0
 
     def read_all(self) -> None:
@@ -151,7 +147,21 @@ class Guards(Source):
             )
             patterns.fill(self._gpu, [watched.whole()])
 
+    def _fill_freed(self, watched: _Watched) -> None:
+        try:
+            self._pool.streams.waits.for_all()
+            self._read_guards(self._live & {watched}, "")
+            self._live.discard(watched)
+            patterns.fill(self._gpu, [watched.whole()])
+        except BaseException:
+            self._unfilled.add(watched)
+            raise
+        self._freed.append(watched)
+        self._freed_bytes += watched.outer.size
+
     def _keep_freed(self, most_bytes: int) -> None:
+        while self._unfilled:
+            self._fill_freed(self._unfilled.pop())
         while self._freed_bytes > most_bytes or len(self._freed) > _MOST_FREED:
             self._read_freed([self._freed[0]])
             watched = self._freed.popleft()

@@ -2,13 +2,14 @@
 
 import inspect
 import re
+import time
 
 import cupy
 import numpy as np
 import pytest
 
 import bridges
-from bridges._checking import scan
+from bridges._checking import patterns, scan
 from bridges._checking.guards import GuardsOfLaunch
 from bridges._cuda import memory
 from bridges._cuda.context import gpus
@@ -284,6 +285,26 @@ def test_a_launch_with_a_tensor_can_be_captured_on_another_stream(fake, cuda):
     with bare_capture(fake, handle) as graphs:
         kernel(tensor)
     fake.cuGraphDestroy(graphs[0])
+
+
+@pytest.mark.parametrize("step", ["changes", "fill"])
+def test_ctrl_c_in_a_free_loses_neither_the_block_nor_its_fault(fake, monkeypatch, step):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    pool = bridges.install("cupy", check=True)
+    block = pool.allocate(MIB)
+    poke(block.ptr + MIB)
+    monkeypatch.setattr(patterns, step, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        block.release()
+        time.sleep(0)  # A free never raises, so the interrupt comes just after it.
+    pool.trim()
+    assert pool.snapshot().reserved_bytes == 0
+    with pytest.raises(bridges.CheckError, match="past the end"):
+        bridges.check()
+    bridges.check()
 
 
 def test_guarded_blocks_are_not_tracked_as_tensors():
