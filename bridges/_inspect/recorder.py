@@ -22,6 +22,7 @@ from bridges._inspect.ledger import Ledger, OnChange
 from bridges._inspect.records import Trace
 from bridges._libraries.jax import gauge
 from bridges._libraries.torch.history import Change, Tensor
+from bridges._pool import figures
 from bridges._pool.block import Block
 from bridges._pool.callbacks import may_call_driver
 from bridges._pool.device import DevicePool
@@ -57,7 +58,7 @@ class Recorder(Guarded):
         self._reserved: int | None = None
         self._reserved_in_ledger: int | None = None  # This lags behind while changes wait.
         self._gauge_above, self._gauge_due = 0, 0.0
-        self._native = _native_bytes()  # This is as of the latest batch of tensors.
+        self._native = self.native_bytes()  # This is as of the latest batch of tensors.
         self._native_left_out = native_left_out
         self._peak_with_native = 0
         for pool in pools:
@@ -89,7 +90,16 @@ class Recorder(Guarded):
     def merge_tensors(self, changes: list[Change], until: float) -> None:
         self._look_at_jax()
         self.locked(self._merge, changes, until)
-        self.locked(self._note_native, _native_bytes())
+
+    def native_bytes(self) -> int:
+        self._look_at_jax()
+        pools = installed.pool.opened() if installed.pool else []
+        with contextlib.suppress(DriverError):  # After a kernel's fault, the ledger still stands.
+            return max(0, sum(map(figures.native_bytes, pools)) - gauge.native_bytes())
+        return 0
+
+    def note_native(self, nbytes: int) -> None:
+        self.locked(self._note_native, nbytes)
 
     def live_tensors(self) -> list[Tensor]:
         return [each for each in self._ledger.things.copy() if type(each) is Tensor and each.ptr]
@@ -210,12 +220,3 @@ class Recorder(Guarded):
         self._reserved = total(self._reserved_by_pool.values())
         self._gauge_above = 1 << 62 if reserved is None else reserved
         self._gauge_due = now + _GAUGE_SECONDS
-
-
-def _native_bytes() -> int:
-    """This takes no engine's lock, since its caller holds the lock of PyTorch's history."""
-    pools = installed.pool.opened() if installed.pool else []
-    with contextlib.suppress(DriverError):  # After a kernel's fault, the ledger still stands.
-        used = sum([pool.supply.used(pool.usage()) - pool.supply.taken_bytes() for pool in pools])
-        return max(0, used - gauge.native_bytes())
-    return 0

@@ -48,6 +48,13 @@ def used_bytes(pool: DevicePool) -> int:
         return pool.locked(pool.supply.bytes_in_use)
 
 
+def native_bytes(pool: DevicePool) -> int:
+    """Without the lock, a region on its way from the source or back would pass for native."""
+    supply = pool.supply
+    with pool.working():
+        return pool.locked(lambda: supply.used(supply.usage()) - supply.taken_bytes())
+
+
 def available_bytes(pool: DevicePool) -> int:
     """What could still be allocated: the card's free memory and our idle memory."""
     with pool.working():

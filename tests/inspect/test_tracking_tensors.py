@@ -7,6 +7,8 @@ import threading
 import pytest
 
 import bridges
+from bridges._cuda import memory
+from bridges._libraries.torch import history
 from tests.support import MIB, allocate, script
 
 
@@ -113,6 +115,49 @@ def test_lasting_native_allocations_are_added_to_the_tensors(torch, name):
         before = tracker.peak_bytes
         new(torch, 256)
     assert tracker.peak_bytes >= 256 * MIB + buffer.size > before
+
+
+def test_a_block_on_its_way_from_the_source_or_back_is_not_taken_for_native(monkeypatch):
+    def call_beside_a_reading(name, *args):
+        if name == "cuMemFreeAsync":
+            start_a_reading()
+        result = call(name, *args)
+        if name == "cuMemAllocFromPoolAsync":
+            start_a_reading()
+        return result
+
+    def start_a_reading():
+        readers.append(threading.Thread(target=history.read))
+        readers[-1].start()
+        readers[-1].join(0.1)  # It may have to wait for us.
+
+    call, readers = memory.call, []
+    bridges.install("driver").snapshot()
+    with bridges.track() as tracker, monkeypatch.context() as patch:
+        patch.setattr(memory, "call", call_beside_a_reading)
+        arrays = [allocate("cupy", MIB) for _ in range(3)]
+        allocate("cupy", 8 * MIB)
+        allocate("cupy", 2 * MIB)
+        for reader in readers:
+            reader.join()
+    assert len(readers) > len(arrays) and growth(tracker) == 11 * MIB
+
+
+def test_a_native_allocation_is_not_added_to_a_tensor_that_went_just_before(torch, monkeypatch):
+    def snapshot_and_then_swap(*args, **kwargs):
+        result = snapshot(*args, **kwargs)
+        if tensors:
+            tensors.clear()
+            buffers.append(allocate("rmm", 64 * MIB))
+        return result
+
+    snapshot, buffers = torch.cuda.memory._snapshot, []
+    bridges.install("rmm").snapshot()
+    with bridges.track() as tracker, monkeypatch.context() as patch:
+        tensors = [new(torch, 256)]
+        patch.setattr(torch.cuda.memory, "_snapshot", snapshot_and_then_swap)
+        history.read()
+    assert buffers and growth(tracker) == 256 * MIB
 
 
 def test_tracking_imports_nothing_of_pytorchs_behind_the_programs_back():

@@ -23,6 +23,7 @@ from bridges._libraries import patches
 from bridges._libraries.torch import source
 from bridges._libraries.torch.lazy_imports import LazyImports
 from bridges._pool import bounds
+from bridges._pool.ticker import Ticker
 
 _SECONDS_TO_THE_FIRST, _SECONDS_BETWEEN_READINGS = 0.005, 0.25
 _MOST_ENTRIES = 1_000_000
@@ -46,6 +47,12 @@ class Listener(Protocol):
     def merge_tensors(self, changes: list[Change], until: float) -> None:
         """These are the next changes, in their order. None from before `until` is missing."""
 
+    def native_bytes(self) -> int:
+        """What libraries have taken from the source without us. This waits for the pool's lock."""
+
+    def note_native(self, nbytes: int) -> None:
+        """That much was there both before and after the latest changes were read."""
+
 
 _lock = threading.RLock()  # This guards the two below, and the history's own fields.
 _listeners: list[Listener] = []
@@ -59,7 +66,6 @@ class _History:
         self.live: dict[int, Tensor] = {}
         self.is_users = False
         self.is_switching = False  # We are calling PyTorch's switch ourselves.
-        self.stop = threading.Event()
         self._ours: set[int] = set()  # Our own blocks are in its history too.
         # For each device: the time of the last entry that was read, and how many had that time.
         self._last: dict[int, tuple[int, int]] = {}
@@ -70,12 +76,20 @@ class _History:
         self.take_over()
         self.read()
         self.live = {ptr: tensor._replace(line=None) for ptr, tensor in self.live.items()}
-        self.stop = stop = threading.Event()
-        name = "bridges: tracking tensors"
-        threading.Thread(target=_read_at_intervals, args=[stop], name=name, daemon=True).start()
+        self._started_at = time.perf_counter()
+        self._ticker = Ticker("tracking tensors", _SECONDS_TO_THE_FIRST, self._tick)
+
+    def _tick(self) -> float:
+        """The first readings come sooner, since a worker may be killed after one short task."""
+        began = time.perf_counter()
+        with contextlib.suppress(Exception):  # The reading at the end reports a lasting fault.
+            read()
+        # A history of the user's takes ever longer to read, so it is read ever less often.
+        least = 10 * (time.perf_counter() - began) * self.is_users
+        return max(least, min(began - self._started_at, _SECONDS_BETWEEN_READINGS))
 
     def end(self) -> None:
-        self.stop.set()
+        self._ticker.stop()
         self.hand_over()
         self._lazy_imports.allow()
         source.marking.discard(self)
@@ -166,7 +180,7 @@ def watch(torch: Any) -> None:
 
 def listen(listener: Listener) -> None:
     with _lock:
-        read()
+        _read_tensors()
         if _history is not None:
             if not _listeners:
                 _history.start()
@@ -183,7 +197,15 @@ def stop_listening(listener: Listener) -> None:
 
 
 def read() -> None:
-    """Bring every listener up to date."""
+    """Bring every listener up to date. Nobody may wait for the pool's lock while holding ours."""
+    if _history is not None and not api.is_paused:
+        before = {listener: listener.native_bytes() for listener in tuple(_listeners)}
+        _read_tensors()
+        for listener, nbytes in before.items():
+            listener.note_native(min(nbytes, listener.native_bytes()))
+
+
+def _read_tensors() -> None:
     with _lock:
         if _history is not None and _listeners and not api.is_paused:
             until = time.perf_counter()
@@ -210,24 +232,11 @@ def _forget() -> None:
     _history = None
 
 
-def _read_at_intervals(stop: threading.Event) -> None:
-    """The first readings come sooner, since a worker may be killed after one short task."""
-    seconds = _SECONDS_TO_THE_FIRST
-    while not stop.wait(seconds):
-        began = time.perf_counter()
-        with contextlib.suppress(Exception):  # The reading at the end reports a lasting fault.
-            read()
-        # A history of the user's takes ever longer to read, so it is read ever less often.
-        is_users = _history is not None and _history.is_users
-        seconds = min(2 * seconds, _SECONDS_BETWEEN_READINGS)
-        seconds = max(seconds, 10 * (time.perf_counter() - began) * is_users)
-
-
 def _let_the_user_switch(original: Callable[..., Any], *args: Any) -> Any:
     with _lock:
         if _history is None or _history.is_switching or not _listeners:
             return original(*args)
-        read()
+        _read_tensors()
         _history.hand_over()
         try:
             return original(*args)
