@@ -26,7 +26,7 @@ class _Watch:
     def __init__(self) -> None:
         self.activity: object = None
         self.quiet_since = 0.0
-        self.left_after_release: object = None
+        self.before_release: object = None
 
 
 def follow_options(_: object = None) -> None:
@@ -77,17 +77,18 @@ def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
     """All devices must be at rest, because PyTorch empties its cache on all of them at once."""
     activity, now = [*map(_activity, pools)], time.monotonic()
     if activity != watch.activity:
-        watch.activity, watch.quiet_since = activity, now
+        watch.activity, watch.quiet_since, watch.before_release = activity, now, None
         return
-    if now - watch.quiet_since < seconds or [*map(_left, pools)] == watch.left_after_release:
+    if now - watch.quiet_since < seconds:
         return
-    if not all([_is_idle(pool) for pool in pools]):
+    # A block may be freed during a release, so we go on until one has changed nothing.
+    left = [*map(_left, pools)]
+    if left == watch.before_release or not all([_is_idle(pool) for pool in pools]):
         return
     for pool in pools:
         pool.trim()
         pool.call_held(give_back_idle_in_libraries, pool.device)
-    watch.activity = [*map(_activity, pools)]
-    watch.left_after_release = [*map(_left, pools)]
+    watch.activity, watch.before_release = [*map(_activity, pools)], left
 
 
 def _activity(pool: DevicePool) -> object:
@@ -98,7 +99,8 @@ def _activity(pool: DevicePool) -> object:
 def _left(pool: DevicePool) -> object:
     """This changes whenever there may be something more to give back."""
     graphs = len(pool.locked(pool.held.graphs))
-    return pool.blocks_made, pool.locked(pool.held.count), graphs, pool.usage()
+    usage = pool.usage()._replace(most_used=None, activity=None)  # A trim itself may move these.
+    return pool.blocks_made, pool.locked(pool.held.count), graphs, usage
 
 
 def _is_idle(pool: DevicePool) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 import bridges
 from bridges._base.sizes import parse_seconds
+from bridges._pool import release
 from tests.support import MIB, POOLS, allocate, script
 
 
@@ -96,11 +97,16 @@ def test_idle_memory_goes_back_by_itself_and_so_does_what_is_freed_later(caching
     assert eventually(lambda: not our_threads())
 
 
+def test_what_is_freed_during_a_release_goes_back_too(caching_pool, monkeypatch):
+    arrays = [allocate("numba", 64 * MIB)]
+    monkeypatch.setattr(release, "give_back_idle_in_libraries", lambda _: arrays.clear())
+    bridges.install(release_after=0.02)
+    assert eventually(lambda: reserved() == 0)
+
+
 @pytest.fixture
 def let_time_pass(monkeypatch):
     """A function that moves the thread's clock on by 6 ms, and waits until it has looked."""
-    from bridges._pool import release
-
     clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
     looks = threading.Semaphore(0)
     monkeypatch.setattr(release, "time", clock)
@@ -115,6 +121,16 @@ def let_time_pass(monkeypatch):
         assert looks.acquire(timeout=20)
 
     return step
+
+
+def test_releases_stop_once_nothing_more_can_go(caching_pool, let_time_pass, monkeypatch):
+    releases, kept = [], allocate("numba", MIB)
+    monkeypatch.setattr(release, "give_back_idle_in_libraries", releases.append)
+    allocate("numba", 64 * MIB)
+    bridges.install(release_after=0.01)
+    for _ in range(20):
+        let_time_pass()
+    assert 1 <= len(releases) <= 4 and reserved() >= kept.size
 
 
 @pytest.mark.parametrize("idle_neighbour", [False, pytest.param(True, marks=pytest.mark.fake)])
