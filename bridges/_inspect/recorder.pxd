@@ -13,7 +13,7 @@ cdef class Recorder(Guarded):
     cdef dict _reserved_by_pool
     cdef list _waiting
     cdef long long _tensor_bytes, _gauge_above, _native, _native_left_out, _peak_with_native
-    cdef double _gauge_due, _jax_read_at
+    cdef double _gauge_due, _jax_read_at, _native_read_at
     cdef bint _with_earlier
 
     cpdef taken(self, Block block)

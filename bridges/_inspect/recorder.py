@@ -59,6 +59,7 @@ class Recorder(Guarded):
         self._reserved_in_ledger: int | None = None  # This lags behind while changes wait.
         self._gauge_above, self._gauge_due = 0, 0.0
         self._native = self.native_bytes()  # This is as of the latest batch of tensors.
+        self._native_read_at = perf_counter()
         self._native_left_out = native_left_out
         self._peak_with_native = 0
         for pool in pools:
@@ -93,13 +94,14 @@ class Recorder(Guarded):
 
     def native_bytes(self) -> int:
         self._look_at_jax()
-        pools = installed.pool.opened() if installed.pool else []
+        opened = installed.pool.opened() if installed.pool else []
+        pools = [pool for pool in opened if not pool.frozen]
         with contextlib.suppress(DriverError):  # After a kernel's fault, the ledger still stands.
             return max(0, sum(map(figures.native_bytes, pools)) - gauge.native_bytes())
         return 0
 
-    def note_native(self, nbytes: int) -> None:
-        self.locked(self._note_native, nbytes)
+    def note_native(self, nbytes: int, since: float) -> None:
+        self.locked(self._note_native, nbytes, since)
 
     def live_tensors(self) -> list[Tensor]:
         return [each for each in self._ledger.things.copy() if type(each) is Tensor and each.ptr]
@@ -180,8 +182,11 @@ class Recorder(Guarded):
                 self._reserved_in_ledger = change[-1]
             self._set_reserved()
 
-    def _note_native(self, nbytes: int) -> None:
+    def _note_native(self, nbytes: int, since: float) -> None:
         """We cannot know when these came and went, so we count what was there at both ends."""
+        if since < self._native_read_at:  # Another thread's reading has overtaken this one.
+            return
+        self._native_read_at = since
         lasting, self._native = min(self._native, nbytes) - self._native_left_out, nbytes
         high = self._ledger.take_recent_high() + lasting
         self._peak_with_native = max(self._peak_with_native, high)

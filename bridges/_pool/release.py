@@ -88,7 +88,9 @@ def _look(pools: list[DevicePool], watch: _Watch, seconds: float) -> None:
     for pool in pools:
         pool.trim()
         pool.call_held(give_back_idle_in_libraries, pool.device)
-    watch.activity, watch.before_release = [*map(_activity, pools)], left
+    # The program may have woken meanwhile, so the next release waits for another rest.
+    watch.activity, watch.quiet_since = [*map(_activity, pools)], time.monotonic()
+    watch.before_release = left
 
 
 def _activity(pool: DevicePool) -> object:

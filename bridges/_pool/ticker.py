@@ -14,9 +14,9 @@ in_background = threading.RLock()
 
 
 class Ticker:
-    """Calls `look` at intervals, from now until `stop`. It may return a new interval."""
+    """Calls `look` at intervals, from now until `stop`."""
 
-    def __init__(self, name: str, seconds: float, look: Callable[[], float | None]) -> None:
+    def __init__(self, name: str, seconds: float, look: Callable[[], object]) -> None:
         self._seconds, self._look = seconds, look
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"bridges: {name}", daemon=True)
@@ -39,7 +39,7 @@ class Ticker:
                 try:
                     # The program will meet a broken context by itself.
                     with contextlib.suppress(RuntimeError, MemoryError):
-                        self._seconds = self._look() or self._seconds
+                        self._look()
                 finally:
                     in_background.release()
         atexit.unregister(self._finish)

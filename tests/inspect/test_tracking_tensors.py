@@ -160,6 +160,37 @@ def test_a_native_allocation_is_not_added_to_a_tensor_that_went_just_before(torc
     assert buffers and growth(tracker) == 256 * MIB
 
 
+def test_a_reading_that_was_overtaken_hides_no_native_allocation(torch, monkeypatch):
+    def read_and_be_overtaken():
+        read_tensors()
+        if not buffers and threading.current_thread() is threading.main_thread():
+            buffers.append(allocate("rmm", 64 * MIB))
+            history.read()
+
+    read_tensors, buffers = history._read_tensors, []
+    bridges.install("rmm").snapshot()
+    with bridges.track() as tracker, monkeypatch.context() as patch:
+        patch.setattr(history, "_read_tensors", read_and_be_overtaken)
+        history.read()
+        new(torch, 256)
+    assert tracker.peak_bytes >= 320 * MIB
+
+
+@pytest.mark.fake
+def test_a_reading_that_waits_for_the_pool_holds_up_neither_our_other_threads_nor_the_exit():
+    script("""
+        import threading, time, bridges, torch
+        from bridges._pool.ticker import in_background
+        from tests.support import on_device
+        pool = on_device(bridges.install("cupy"))
+        torch.cuda.init()
+        bridges.track().__enter__()
+        threading.Thread(target=pool.locked, args=(time.sleep, 1000), daemon=True).start()
+        time.sleep(0.5)
+        assert in_background.acquire(timeout=20)
+    """)
+
+
 def test_tracking_imports_nothing_of_pytorchs_behind_the_programs_back():
     script("""
         import sys, bridges, torch

@@ -133,6 +133,20 @@ def test_releases_stop_once_nothing_more_can_go(caching_pool, let_time_pass, mon
     assert 1 <= len(releases) <= 4 and reserved() >= kept.size
 
 
+def test_a_program_that_wakes_during_a_release_gets_no_second_one(let_time_pass, monkeypatch):
+    def wake(_):
+        releases.append(allocate("numba", MIB).size if len(releases) < 5 else 0)
+
+    releases = []
+    monkeypatch.setattr(release, "give_back_idle_in_libraries", wake)
+    bridges.install("cupy", release_after=0.01).snapshot()
+    for _ in range(20):
+        if not releases:
+            let_time_pass()
+    let_time_pass()
+    assert len(releases) == 1
+
+
 @pytest.mark.parametrize("idle_neighbour", [False, pytest.param(True, marks=pytest.mark.fake)])
 @pytest.mark.parametrize("name", ["cupy", "torch", "rmm"])
 def test_nothing_goes_back_while_anyone_allocates_from_the_source(

@@ -23,7 +23,6 @@ from bridges._libraries import patches
 from bridges._libraries.torch import source
 from bridges._libraries.torch.lazy_imports import LazyImports
 from bridges._pool import bounds
-from bridges._pool.ticker import Ticker
 
 _SECONDS_TO_THE_FIRST, _SECONDS_BETWEEN_READINGS = 0.005, 0.25
 _MOST_ENTRIES = 1_000_000
@@ -50,8 +49,8 @@ class Listener(Protocol):
     def native_bytes(self) -> int:
         """What libraries have taken from the source without us. This waits for the pool's lock."""
 
-    def note_native(self, nbytes: int) -> None:
-        """That much was there both before and after the latest changes were read."""
+    def note_native(self, nbytes: int, since: float) -> None:
+        """That much was there both before and after the reading that began at `since`."""
 
 
 _lock = threading.RLock()  # This guards the two below, and the history's own fields.
@@ -66,6 +65,7 @@ class _History:
         self.live: dict[int, Tensor] = {}
         self.is_users = False
         self.is_switching = False  # We are calling PyTorch's switch ourselves.
+        self.stop = threading.Event()
         self._ours: set[int] = set()  # Our own blocks are in its history too.
         # For each device: the time of the last entry that was read, and how many had that time.
         self._last: dict[int, tuple[int, int]] = {}
@@ -76,20 +76,12 @@ class _History:
         self.take_over()
         self.read()
         self.live = {ptr: tensor._replace(line=None) for ptr, tensor in self.live.items()}
-        self._started_at = time.perf_counter()
-        self._ticker = Ticker("tracking tensors", _SECONDS_TO_THE_FIRST, self._tick)
-
-    def _tick(self) -> float:
-        """The first readings come sooner, since a worker may be killed after one short task."""
-        began = time.perf_counter()
-        with contextlib.suppress(Exception):  # The reading at the end reports a lasting fault.
-            read()
-        # A history of the user's takes ever longer to read, so it is read ever less often.
-        least = 10 * (time.perf_counter() - began) * self.is_users
-        return max(least, min(began - self._started_at, _SECONDS_BETWEEN_READINGS))
+        self.stop = stop = threading.Event()
+        name = "bridges: tracking tensors"
+        threading.Thread(target=_read_at_intervals, args=[stop], name=name, daemon=True).start()
 
     def end(self) -> None:
-        self._ticker.stop()
+        self.stop.set()
         self.hand_over()
         self._lazy_imports.allow()
         source.marking.discard(self)
@@ -199,10 +191,11 @@ def stop_listening(listener: Listener) -> None:
 def read() -> None:
     """Bring every listener up to date. Nobody may wait for the pool's lock while holding ours."""
     if _history is not None and not api.is_paused:
+        since = time.perf_counter()
         before = {listener: listener.native_bytes() for listener in tuple(_listeners)}
         _read_tensors()
         for listener, nbytes in before.items():
-            listener.note_native(min(nbytes, listener.native_bytes()))
+            listener.note_native(min(nbytes, listener.native_bytes()), since)
 
 
 def _read_tensors() -> None:
@@ -230,6 +223,22 @@ def _forget() -> None:
     global _history, _lock
     _lock = threading.RLock()
     _history = None
+
+
+def _read_at_intervals(stop: threading.Event) -> None:
+    """The first readings come sooner, since a worker may be killed after one short task.
+
+    This is no `Ticker`: a reading may take long, and must hold up neither a pause nor the exit.
+    """
+    seconds = _SECONDS_TO_THE_FIRST
+    while not stop.wait(seconds):
+        began = time.perf_counter()
+        with contextlib.suppress(Exception):  # The reading at the end reports a lasting fault.
+            read()
+        # A history of the user's takes ever longer to read, so it is read ever less often.
+        is_users = _history is not None and _history.is_users
+        seconds = min(2 * seconds, _SECONDS_BETWEEN_READINGS)
+        seconds = max(seconds, 10 * (time.perf_counter() - began) * is_users)
 
 
 def _let_the_user_switch(original: Callable[..., Any], *args: Any) -> Any:
