@@ -1,6 +1,7 @@
 """`trim(keep=)`, the other libraries' caches, and `release_after`."""
 
 import datetime
+import itertools
 import threading
 import time
 
@@ -133,18 +134,17 @@ def test_releases_stop_once_nothing_more_can_go(caching_pool, let_time_pass, mon
     assert 1 <= len(releases) <= 4 and reserved() >= kept.size
 
 
-def test_a_program_that_wakes_during_a_release_gets_no_second_one(let_time_pass, monkeypatch):
+def test_a_program_that_wakes_during_a_release_must_rest_again(let_time_pass, monkeypatch):
     def wake(_):
-        releases.append(allocate("numba", MIB).size if len(releases) < 5 else 0)
+        allocate("numba", MIB)
+        moments.append(release.time.monotonic())
 
-    releases = []
+    moments = []
     monkeypatch.setattr(release, "give_back_idle_in_libraries", wake)
     bridges.install("cupy", release_after=0.01).snapshot()
     for _ in range(20):
-        if not releases:
-            let_time_pass()
-    let_time_pass()
-    assert len(releases) == 1
+        let_time_pass()
+    assert min(later - earlier for earlier, later in itertools.pairwise(moments[:])) >= 0.01
 
 
 @pytest.mark.parametrize("idle_neighbour", [False, pytest.param(True, marks=pytest.mark.fake)])
