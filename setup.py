@@ -34,7 +34,7 @@ JOBS = os.cpu_count() or 1
 
 
 # Python runs a line of a .pth file that begins with "import" whenever it starts.
-AT_START = 'import os; os.environ.get("BRIDGES_POOL") and __import__("bridges._startup")\n'
+AT_START = 'import os; os.environ.get("BRIDGES_POOL") and __import__("bridges._site")\n'
 
 
 class WithStartUp(build_py):

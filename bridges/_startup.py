@@ -1,7 +1,7 @@
 """Once this is imported, the first GPU library installs the pool that BRIDGES_POOL names.
 
-`pool_bridges.pth` imports it as Python starts, if BRIDGES_POOL is set. So it must not import NumPy,
-which reads settings that the program may yet make.
+`_site` imports it as Python starts, if BRIDGES_POOL is set. So it must not import NumPy, which
+reads settings that the program may yet make.
 """
 
 from __future__ import annotations

@@ -1,15 +1,20 @@
 """Activation by the environment, and `bridges run` over a job's processes. These need our .pth."""
 
+import os
 import py_compile
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+import venv
 import zipapp
+from pathlib import Path
 
 import pytest
 
+import bridges
 from tests.cli.test_cli import command
 from tests.support import ACTIVATE, run, script
 
@@ -51,6 +56,41 @@ def test_the_variables_install_the_pool_at_the_first_import_of_a_gpu_library():
 def test_the_start_imports_nothing_unless_asked_and_never_numpy(pool, imported):
     code = "import sys; print(sorted({'bridges', 'numpy'} & set(sys.modules)))"
     assert run("-c", code, env={"BRIDGES_POOL": pool}).stdout == f"{imported}\n"
+
+
+@pytest.fixture
+def start_apart(tmp_path):
+    """Starts a Python that has our .pth, and only after it the folders that are given."""
+    venv.create(tmp_path, symlinks=True)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    pth = next(path for each in sys.path if (path := Path(each, "pool_bridges.pth")).exists())
+    (packages / "bridges").symlink_to(Path(bridges.__file__).parent)
+
+    def start(later_folders, is_added_by_hand=False):
+        (tmp_path / "by_hand").mkdir()
+        shutil.copy(pth, tmp_path / "by_hand" if is_added_by_hand else packages)
+        (packages / "zz_later.pth").write_text("\n".join(later_folders))
+        (packages / "sitecustomize.py").write_text("")
+        code = f"import site, sys; site.addsitedir({str(tmp_path / 'by_hand')!r}); "
+        code += "print('bridges._startup' in sys.modules, 'sitecustomize' in sys.modules)"
+        arguments, env = [tmp_path / "bin/python", "-I", "-c", code], {"BRIDGES_POOL": "auto"}
+        return subprocess.run(arguments, env=os.environ | env, capture_output=True, text=True)
+
+    return start
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("is_added_by_hand", [False, True])
+def test_what_we_need_may_be_in_a_later_folder_of_packages(start_apart, is_added_by_hand):
+    done = start_apart(sys.path, is_added_by_hand)
+    assert (done.stdout, done.stderr) == ("True True\n", "")
+
+
+@pytest.mark.fake
+def test_python_starts_though_a_package_that_we_need_is_missing(start_apart):
+    done = start_apart([])
+    assert done.stdout == "False True\n"
+    assert re.fullmatch("bridges: BRIDGES_POOL has no effect.*No module named.*\n", done.stderr)
 
 
 @pytest.mark.parametrize(
