@@ -26,8 +26,8 @@ def _begin_and_customize() -> None:
     _customize()
 
 
-# Python adds `quit` after the last folder. So if it is there, a program has added ours by itself.
-if hasattr(builtins, "quit"):
+# A program may add our folder by itself: under -S, or after the start, whose end defines `quit`.
+if sys.flags.no_site or hasattr(builtins, "quit"):
     _begin()
 else:
     site.execsitecustomize = _begin_and_customize

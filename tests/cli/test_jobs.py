@@ -87,6 +87,13 @@ def test_what_we_need_may_be_in_a_later_folder_of_packages(start_apart, is_added
 
 
 @pytest.mark.fake
+def test_a_program_under_dash_s_may_add_our_folder_by_itself():
+    code = f"import site, sys; [site.addsitedir(each) for each in {sys.path}]; "
+    code += "print('bridges._startup' in sys.modules)"
+    assert run("-S", "-c", code, env={"BRIDGES_POOL": "auto"}).stdout == "True\n"
+
+
+@pytest.mark.fake
 def test_python_starts_though_a_package_that_we_need_is_missing(start_apart):
     done = start_apart([])
     assert done.stdout == "False True\n"
