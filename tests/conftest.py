@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 
 import pytest
@@ -29,6 +30,8 @@ def _has_gpu():
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, so the tests that send it would wait for good.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     fake = config.getoption("--fake") or not _has_gpu()
     os.environ["BRIDGES_TEST_DRIVER"] = "fake" if fake else "gpu"
     os.environ["BRIDGES_TEST_NUMBA"] = "mlir" if config.getoption("--mlir") else "numba"

@@ -198,7 +198,6 @@ def test_a_worker_that_is_killed_still_has_its_peak(tmp_path):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL", "SIGINT"])
 def test_a_signal_ends_the_job_as_it_would_without_us_and_leaves_a_report(tmp_path, name):
     body = f"""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         work(5, None, "time.sleep(1); os.kill(os.getpid(), signal.{name}); time.sleep(9)")
     """
     done = job(tmp_path, body, "--report", "out.html")

@@ -13,15 +13,6 @@ import pytest
 import bridges
 from tests.support import KIB, LIBRARIES, MIB, POOLS, address, allocate, churn, script
 
-
-@pytest.fixture(autouse=True)
-def _ctrl_c_is_heard():
-    """A process that was started in the background ignores it."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 SIGNALS = """
         import gc, random, signal, time, traceback, bridges, cupy, rmm
         from numba import cuda
