@@ -131,13 +131,14 @@ def test_releases_stop_once_nothing_more_can_go(caching_pool, let_time_pass, mon
     bridges.install(release_after=0.01)
     for _ in range(20):
         let_time_pass()
-    assert 1 <= len(releases) <= 4 and reserved() >= kept.size
+    assert 1 <= releases.count(0) <= 4 and reserved() >= kept.size
 
 
 def test_a_program_that_wakes_during_a_release_must_rest_again(let_time_pass, monkeypatch):
-    def wake(_):
-        allocate("numba", MIB)
-        moments.append(release.time.monotonic())
+    def wake(device):
+        if device == 0:  # An earlier test may have started another GPU.
+            allocate("numba", MIB)
+            moments.append(release.time.monotonic())
 
     moments = []
     monkeypatch.setattr(release, "give_back_idle_in_libraries", wake)
