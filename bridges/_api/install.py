@@ -11,14 +11,14 @@ from typing import Any
 
 from bridges._api import checking
 from bridges._base.packages import LIBRARIES, SIMULATOR, parse_libraries, plain, simulated
-from bridges._base.sizes import Share, parse_seconds, parse_size
+from bridges._base.sizes import Share, in_bytes, parse_seconds, parse_size
 from bridges._checking.guards import Guards
 from bridges._cuda import api, presence
 from bridges._inspect.search import advice
 from bridges._libraries import patches, session
 from bridges._pool import borrowed, recovery
 from bridges._pool.block import Block
-from bridges._pool.device import device_pools
+from bridges._pool.device import DevicePool, device_pools
 from bridges._pool.installed import installed
 from bridges._pool.library import outside, registry, switching
 from bridges._pool.pool import Pool, state_of
@@ -238,7 +238,7 @@ def trim(keep: int | float | str = 0) -> int | None:
     it as you would a limit. Returns the bytes that the cards got back, or None where the installed
     pool cannot tell.
     """
-    parse_size(keep, "keep")
+    size = parse_size(keep, "keep")
     if simulated() or api.is_paused or not api.is_started():
         return 0
     session.watch()
@@ -249,8 +249,16 @@ def trim(keep: int | float | str = 0) -> int | None:
     returned = pool.trim(keep) if pool else 0  # This comes next, since others may share its source.
     for other in device_pools:
         if other.state is not installed.pool:
-            from_others.append((other.trim() or 0) * other.on_card)
+            kept = in_bytes(size, other.card_bytes) if _shares_the_installed_source(other) else 0
+            from_others.append((other.trim(kept) or 0) * other.on_card)
     return None if returned is None else returned + sum(from_others)
+
+
+def _shares_the_installed_source(earlier: DevicePool) -> bool:
+    """If so, what the installed pool keeps is idle in this one too."""
+    pools = installed.pool.opened() if installed.pool else []
+    stores = [pool.supply.source.store() for pool in pools if pool.device == earlier.device]
+    return earlier.supply.source.store() in stores
 
 
 def snapshot(device: int | None = None) -> Snapshot:

@@ -38,6 +38,18 @@ def test_trim_keeps_what_it_is_told_to(caching_pool, keep):
     assert caching_pool.trim() == 64 * MIB
 
 
+@pytest.mark.parametrize("name", ["cupy", "rmm", "torch", "driver"])
+def test_trim_keeps_it_beside_an_earlier_pool_that_still_has_an_array(name):
+    bridges.install(name)
+    earlier = allocate("numba", 64 * MIB)
+    bridges.uninstall()
+    bridges.install(name)
+    before = reserved()
+    allocate("cupy", 256 * MIB)
+    assert bridges.trim(keep="64MiB") == 192 * MIB and reserved() == before + 64 * MIB
+    del earlier
+
+
 @pytest.mark.parametrize(
     ("keep", "error"), [(-1, ValueError), ("8", ValueError), (None, TypeError)]
 )
