@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import script
+from tests.support import MLIR, script
 
 TORCH = "torch", "no torch"
 FINISHES, CAPTURED = {"finishes": True}, ["CUDA_SUCCESS"]
@@ -40,7 +40,8 @@ CASES = [
     *(case("a_bare_capture_of_cupys_stream", CAPTURED, mode) for mode in "012"),
     case("a_thread_allocates_and_then_calls_the_driver", ["CUDA_SUCCESS"]),
     case("a_tensor_is_dropped_in_a_bare_capture", CAPTURED),
-    case("a_kernel_with_no_stream_in_pytorchs_capture", {"is an error": True}),
+    # numba-cuda-mlir raises nothing here, with or without us.
+    case("a_kernel_with_no_stream_in_pytorchs_capture", {"is an error": not MLIR}),
     case("a_loader_beside_pytorchs_capture", {"stays small": True}),
     *(
         case("arrays_are_dropped_in_a_stream_callback", {"left": 0, "misuses": []}, t)
