@@ -294,8 +294,11 @@ class DevicePool(Guarded):
         """The device is about to be reset. Blocks that outlive that are given back as they die."""
         self.is_open = False
         device_pools.discard(self)
+        # A wrapper that has been taken off is known only to the regions that it supplied.
+        sources = [*self.supply.sources(), self.supply.wrapper]
+        sources += [region.source for region in list(self.index.regions.values())]
         with self.working():
-            for source in filter(None, (*self.supply.sources(), self.supply.wrapper)):
+            for source in filter(None, dict.fromkeys(sources)):
                 source.close()
         self.locked(self._write_off)
 

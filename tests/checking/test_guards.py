@@ -151,6 +151,28 @@ def test_the_program_goes_on_after_a_reset_of_the_device():
     """)
 
 
+@pytest.mark.parametrize(
+    "end", ["bridges.install(check=False)", "bridges.uninstall()", "bridges.install('direct')"]
+)
+def test_a_guarded_array_that_outlives_checking_and_a_reset_harms_no_new_one(end):
+    script(f"""
+        import bridges
+        from numba import cuda
+        from tests.support import MIB, allocate, contents, fill
+        bridges.install("cupy", check=True)
+        old = [allocate("numba", MIB) for _ in range(4)]
+        {end}
+        cuda.close()
+        cuda.current_context()
+        new = [allocate("numba", 2 * MIB) for _ in range(16)]
+        for array in new:
+            fill(array, 1, 2 * MIB)
+        del old
+        bridges.check()
+        assert all(contents(array, 2 * MIB) == {{1}} for array in new)
+    """)
+
+
 BUG = f"""{ACTIVATE}
 import cupy
 from tests.checking.test_guards import poke
