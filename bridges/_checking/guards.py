@@ -94,6 +94,9 @@ class Guards(Source):
 
     def give(self, region: Region, on_legacy: bool) -> None:
         watched = region.handle
+        if not (self.lost or self._pool.is_open):  # Its memory has outlived a reset.
+            self._give_back(watched)
+            return
         if self.lost or watched not in self._live:
             leak(watched)
             return
@@ -110,7 +113,8 @@ class Guards(Source):
         return Usage(self._outer_bytes, self.taken_bytes)
 
     def close(self) -> None:
-        super().close()
+        """No block is read again. The pool has closed the sources of their memory by now."""
+        self.lost = any([watched.outer.source.lost for watched in self._live])
         leak([self._live, self._unfilled, self._freed])
         self.starts, self._unfilled = set(), set()
         self._live, self._freed, self._freed_bytes = set(), deque(), 0

@@ -173,6 +173,22 @@ def test_a_guarded_array_that_outlives_checking_and_a_reset_harms_no_new_one(end
     """)
 
 
+def test_guarded_memory_that_outlives_a_reset_goes_back_with_its_array():
+    script("""
+        import bridges
+        from numba import cuda
+        from tests.support import MIB, allocate
+        bridges.install("driver", check=True)
+        old = allocate("numba", 64 * MIB)
+        cuda.close()
+        cuda.current_context()
+        bridges.check()
+        del old
+        bridges.trim()
+        assert bridges.snapshot().reserved_bytes == 0
+    """)
+
+
 BUG = f"""{ACTIVATE}
 import cupy
 from tests.checking.test_guards import poke
