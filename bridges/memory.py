@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from bridges._api.install import active_state
 from bridges._base.sizes import address, whole
 from bridges._cuda import api, memory
-from bridges._cuda.context import gpus
+from bridges._cuda.context import Gpu, gpus
 from bridges._cuda.streams import LEGACY, Stream, as_stream
+from bridges._libraries import session
 from bridges._pool import bounds, figures, uses
 from bridges._pool.allocate import allocate_exposed
 from bridges._pool.block import Block
@@ -109,7 +110,7 @@ def memset_async(ptr: int, value: int, nbytes: int, stream: Any = None) -> None:
     """Queue `memset` on `stream`."""
     value, nbytes = whole(value, "value", 255), whole(nbytes, "nbytes")
     handle = _stream(stream).handle
-    with gpus[api.current_device()].current():
+    with _current_gpu().current():
         ptr, where = _checked(ptr, nbytes, "the fill's destination")
         if nbytes and where is None and not is_any_capturing():
             raise ValueError(f"{ptr:#x} is neither GPU memory nor pinned memory")
@@ -127,7 +128,7 @@ def memcpy(dst: int, src: int, nbytes: int) -> None:
 def memcpy_async(dst: int, src: int, nbytes: int, stream: Any = None) -> None:
     """Queue `memcpy` on `stream`. With ordinary host memory, CUDA may wait all the same."""
     nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
-    with gpus[api.current_device()].current():
+    with _current_gpu().current():
         dst, _ = _checked(dst, nbytes, "the copy's destination")
         src, _ = _checked(src, nbytes, "the copy's source")
         if nbytes:
@@ -147,12 +148,17 @@ def memcpy_peer_async(
     """Queue `memcpy_peer` on `stream`, which belongs to the current device."""
     nbytes, handle = whole(nbytes, "nbytes"), _stream(stream).handle
     dst_device, src_device = api.checked_device(dst_device), api.checked_device(src_device)
-    with gpus[api.current_device()].current():
+    with _current_gpu().current():
         dst = _checked_on(dst_device, dst, nbytes, "the copy's destination")
         src = _checked_on(src_device, src, nbytes, "the copy's source")
         if nbytes:
             with _using(handle, dst, src):
                 memory.copy_peer(dst, dst_device, src, src_device, nbytes, handle)
+
+
+def _current_gpu() -> Gpu:
+    session.watch()  # Even with no pool, we must hear when a reset destroys our streams.
+    return gpus[api.current_device()]
 
 
 def _stream(stream: Any) -> Stream:
@@ -175,7 +181,7 @@ def _using(handle: int, *addresses: int) -> Iterator[None]:
 
 
 def _wait() -> None:
-    gpu = gpus[api.current_device()]
+    gpu = _current_gpu()
     with gpu.current():
         gpu.synchronize(_stream(None).handle)
 

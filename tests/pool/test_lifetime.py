@@ -140,6 +140,25 @@ def test_old_arrays_of_every_age_cannot_free_new_ones_after_close(name):
     """)
 
 
+@pytest.mark.parametrize("call", ["memset(ptr, 0, 8)", "memcpy(ptr, ptr + 8, 8)"])
+def test_a_pool_works_after_a_close_that_followed_a_call_with_no_pool(call):
+    script(f"""
+        import bridges.memory
+        from numba import cuda
+        from tests.support import address, allocate, contents, fill
+        array = allocate("numba", 16)
+        ptr = address(array)
+        bridges.memory.{call}
+        del array
+        cuda.close()
+        cuda.current_context()
+        bridges.install("direct")
+        array = allocate("numba", 16)
+        fill(array, 7, 16)
+        assert contents(array, 16) == {{7}}
+    """)
+
+
 def test_exit_is_silent_when_a_traceback_keeps_our_modules():
     script("""
         import sys, builtins, bridges, cupy
