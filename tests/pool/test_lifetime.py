@@ -159,6 +159,26 @@ def test_a_pool_works_after_a_close_that_followed_a_call_with_no_pool(call):
     """)
 
 
+@pytest.mark.parametrize("make", ["cupy.cuda.Stream(non_blocking=True)", "torch.cuda.Stream()"])
+def test_a_stream_from_before_close_is_never_touched(make):
+    """The driver does not check a stream's handle, and may crash on one that is gone."""
+    script(f"""
+        import os, bridges, {make.split(".")[0]}
+        from numba import cuda
+        from bridges._pool.streams import streams_of
+        from tests.support import FAKE, allocate
+        bridges.install("cupy")
+        cuda.current_context()
+        old = {make}
+        cuda.close()
+        cuda.current_context()
+        allocate("numba", 8)
+        assert streams_of[0].become_idle(search=True)
+        assert not (FAKE and tests.fake.activate().misuses)
+        os._exit(0)  # Its own library would touch it at exit.
+    """)
+
+
 def test_exit_is_silent_when_a_traceback_keeps_our_modules():
     script("""
         import sys, builtins, bridges, cupy

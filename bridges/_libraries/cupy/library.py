@@ -97,7 +97,7 @@ class CupyLibrary(Library):
             configure(pool)
 
     def forget(self, device: int) -> None:
-        self._streams.forget()
+        self._streams.leave_out([stream for _, stream in self.streams(device)])
         with gpus[device].current():
             for memory_pool in _own_pools():
                 memory_pools.lose(memory_pool)

@@ -151,7 +151,7 @@ class TorchLibrary(Library):
         return LibraryRecord(shared=True, stream_safe=False, recovers=False, reason=reason)
 
     def forget(self, device: int) -> None:
-        self._streams.forget()
+        self._streams.leave_out([stream for _, stream in self.streams(device)])
         if self._torch.cuda.is_initialized():
             source.lost_devices.add(device)
 
