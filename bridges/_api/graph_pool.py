@@ -16,6 +16,7 @@ from bridges._cuda import api
 from bridges._cuda.context import gpus
 from bridges._cuda.graphs import let_end
 from bridges._cuda.streams import handle_of
+from bridges._libraries import session
 from bridges._pool import recovery
 from bridges._pool.block import Block
 from bridges._pool.captures import Capture
@@ -83,6 +84,7 @@ class GraphPool:
 
     def __new__(cls, device: int | None = None) -> GraphPool:
         device = api.checked_device(device)
+        session.watch()  # Even with no pool, we must hear when a reset destroys our streams.
         with _lock:
             if device not in _pools:
                 pool = super().__new__(cls)

@@ -140,15 +140,22 @@ def test_old_arrays_of_every_age_cannot_free_new_ones_after_close(name):
     """)
 
 
-@pytest.mark.parametrize("call", ["memset(ptr, 0, 8)", "memcpy(ptr, ptr + 8, 8)"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "memory.memset(ptr, 0, 8)",
+        "memory.memcpy(ptr, ptr + 8, 8)",
+        pytest.param("graphs.GraphPool().trim()", marks=pytest.mark.gpu),
+    ],
+)
 def test_a_pool_works_after_a_close_that_followed_a_call_with_no_pool(call):
     script(f"""
-        import bridges.memory
+        import bridges
         from numba import cuda
         from tests.support import address, allocate, contents, fill
         array = allocate("numba", 16)
         ptr = address(array)
-        bridges.memory.{call}
+        bridges.{call}
         del array
         cuda.close()
         cuda.current_context()
