@@ -223,7 +223,7 @@ def test_an_accelerator_started_after_install_keeps_its_managed_memory(tmp_path,
 def test_a_replaced_resource_lives_until_it_is_empty(name):
     def is_alive():
         gc.collect()
-        return any(id(each) == identity for each, _ in registry["rmm"]._kept)
+        return any(id(each.resource) == identity for each in registry["rmm"]._kept)
 
     bridges.install(name)
     allocate("numba", 8)

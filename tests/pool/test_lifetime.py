@@ -140,6 +140,28 @@ def test_old_arrays_of_every_age_cannot_free_new_ones_after_close(name):
     """)
 
 
+def test_a_buffer_of_an_earlier_rmm_pool_frees_nothing_after_close():
+    script("""
+        import gc, bridges, rmm
+        from numba import cuda
+        from tests.support import MIB, allocate, contents, fill
+        bridges.install("rmm")
+        cuda.current_context()
+        old = allocate("rmm", 2 * MIB)
+        bridges.install("direct")
+        gc.collect()
+        cuda.close()
+        cuda.current_context()
+        new = [allocate("numba", 2 * MIB) for _ in range(8)]
+        del old
+        bridges.uninstall()
+        gc.collect()
+        for value, array in enumerate(new):
+            fill(array, value, 4096)
+        assert [contents(array, 4096) for array in new] == [{value} for value in range(8)]
+    """)
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import rmm
 
@@ -37,6 +37,12 @@ from bridges._reports.snapshot import LibraryRecord
 from bridges.errors import StateError
 
 
+class _Kept(NamedTuple):
+    resource: Any
+    device: int
+    contents: Callable[[], int]  # This gives 0 once the resource is empty.
+
+
 class _CallbackResource(rmm.mr.CallbackMemoryResource):
     """Allocates through us. Whoever keeps this resource also keeps its pool."""
 
@@ -59,7 +65,7 @@ class RmmLibrary(Library):
         self._serves: PoolState | None = None  # The pool that `ours` draw on.
         self._callbacks: dict[int, Any] = {}
         # C++ may point at a resource of ours without owning it, so each is kept until it is empty.
-        self._kept: list[tuple[Any, Callable[[], int]]] = []  # With what counts its contents.
+        self._kept: list[_Kept] = []
         self._adopting = source.kind()._replace(serves=lambda device: bool(users_resource(device)))
         with patches.feature(self, "following rmm.reinitialize()"):
             # RMM's own hook would be called before the new resources exist.
@@ -182,11 +188,15 @@ class RmmLibrary(Library):
             if isinstance(self.before[device], rmm.mr.StatisticsResourceAdaptor):
                 # `rmm.statistics` looks for this adaptor on top.
                 resource = rmm.mr.StatisticsResourceAdaptor(resource)
-            self._kept.append((resource, lambda: native.allocation_counts.current_bytes))
+            self._kept.append(
+                _Kept(resource, device, lambda: native.allocation_counts.current_bytes)
+            )
             self._set(device, resource)
             self.native[device] = native
 
     def forget(self, device: int) -> None:
+        # An earlier pool's resource may live on in its buffers, and would free its slabs with them.
+        leak([each.resource for each in self._kept if each.device == device])
         if self.pool is not None and is_ours(rmm.mr.get_per_device_resource(device)):
             self._use_callback(self.pool, device)
 
@@ -209,7 +219,7 @@ class RmmLibrary(Library):
     def _use_callback(self, pool: PoolState, device: int) -> None:
         if device not in self._callbacks:
             resource = self._callbacks[device] = _CallbackResource(pool, device)
-            self._kept.append((resource, resource.blocks.count))
+            self._kept.append(_Kept(resource, device, resource.blocks.count))
         self._set(device, self._callbacks[device])
         self.native.pop(device, None)
 
@@ -221,7 +231,7 @@ class RmmLibrary(Library):
     def _drop_empty_resources(self) -> None:
         with self._setting:
             in_use = [*self.ours.values(), *self._callbacks.values()]
-            self._kept = [(each, count) for each, count in self._kept if each in in_use or count()]
+            self._kept = [each for each in self._kept if each.resource in in_use or each.contents()]
 
     def watch_accelerator(self, module: Any) -> None:
         with patches.feature(self, f"leaving {module.__name__} its managed memory"):
