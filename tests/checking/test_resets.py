@@ -19,7 +19,13 @@ def test_the_program_goes_on_after_a_reset_of_the_device():
 
 
 @pytest.mark.parametrize(
-    "end", ["bridges.install(check=False)", "bridges.uninstall()", "bridges.install('direct')"]
+    "end",
+    [
+        "bridges.install(check=False); cuda.close()",
+        "bridges.install('direct'); cuda.close()",
+        # Numba's own manager cannot be used after a reset, so there has to be a pool again.
+        "bridges.uninstall(); cuda.close(); bridges.install('direct')",
+    ],
 )
 def test_a_guarded_array_that_outlives_checking_and_a_reset_harms_no_new_one(end):
     script(f"""
@@ -29,7 +35,6 @@ def test_a_guarded_array_that_outlives_checking_and_a_reset_harms_no_new_one(end
         bridges.install("cupy", check=True)
         old = [allocate("numba", MIB) for _ in range(4)]
         {end}
-        cuda.close()
         cuda.current_context()
         new = [allocate("numba", 2 * MIB) for _ in range(16)]
         for array in new:

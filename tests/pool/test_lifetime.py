@@ -180,7 +180,6 @@ def test_a_pool_works_after_a_close_that_followed_a_call_with_no_pool(call):
         bridges.{call}
         del array
         cuda.close()
-        cuda.current_context()
         bridges.install("direct")
         array = allocate("numba", 16)
         fill(array, 7, 16)
